@@ -1,0 +1,1 @@
+"""Probes, metrics, the evaluation table, Grad-CAM and UMAP."""

@@ -1,0 +1,1 @@
+"""Notebooks as batch jobs: their parameters, papermill and the HTML report."""

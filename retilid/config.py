@@ -1,0 +1,167 @@
+"""Every setting of a run, checked on creation, and the presets."""
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass, fields, replace
+from numbers import Integral, Real
+from typing import Any, Literal, get_args
+
+from retilid.errors import RetilidError, check_choice
+
+Form = Literal["rms", "mean_abs", "direct"]
+PAPER_SEEDS = (1228, 1328, 1428)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """The defaults are the `fast` preset. docs/settings.md explains each field."""
+
+    # Scans
+    height: int = 96
+    width: int = 224
+    flatten: bool = True
+    centre_crop: float = 1.0
+    test_share: float = 0.2
+    drop_leaks: bool = True
+    # Model
+    method: Literal["simclr"] = "simclr"
+    encoder: Literal["tiny", "resnet18", "resnet50", "seresnet50"] = "resnet18"
+    weights: str = "imagenet"
+    projector_width: int = 512
+    temperature: float = 0.1
+    # LID term
+    k: int = 16
+    beta: float = 0.01
+    form: Form = "rms"
+    queue_size: int = 0
+    # Pre-training
+    augment: Literal["oct", "simclr"] = "oct"
+    crop_scale: float = 0.5
+    epochs: int = 15
+    batch_size: int = 64
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    base_lr: float = 1.2e-3
+    weight_decay: float = 0.05
+    warmup: float = 0.05
+    # Evaluation
+    classifier: Literal["finetune", "linear", "probe"] = "finetune"
+    evaluation: Literal["quick", "paper"] = "quick"
+    finetune_epochs: int = 15
+    finetune_steps: int = 300
+    finetune_lr: float = 3e-4
+    linear_epochs: int = 100
+    # Execution
+    seed: int = PAPER_SEEDS[0]
+    precision: Literal["auto", "float32"] = "auto"
+    device: str = "auto"
+
+    def __post_init__(self) -> None:
+        for name, kind in SETTINGS.items():
+            object.__setattr__(self, name, typed(name, getattr(self, name), kind))
+        for names, allowed, expected in _RANGES:
+            for name in names.split():
+                if not allowed(value := getattr(self, name)):
+                    raise RetilidError(f"{name} must be {expected}, not {value}.")
+        if self.k > (available := 2 * self.batch_size - 1 + self.queue_size):
+            raise RetilidError(
+                f"k={self.k} does not fit: two views of batch_size={self.batch_size} and "
+                f"queue_size={self.queue_size} give {available} neighbours. Lower k or raise one of them."
+            )
+        if self.encoder == "tiny" and self.weights != "random":
+            raise RetilidError("The tiny encoder always starts at random. Set weights=random.")
+
+    @property
+    def lr(self) -> float:
+        """The peak learning rate of pre-training (Table 2)."""
+        return self.base_lr * self.batch_size / 256
+
+
+SETTINGS: dict[str, Any] = {field.name: field.type for field in fields(Config)}
+
+_RANGES: list[tuple[str, Any, str]] = [
+    ("height width", lambda x: 32 <= x <= 2048, "from 32 to 2048"),
+    ("k batch_size projector_width", lambda x: x >= 2, "2 or more"),
+    ("epochs finetune_epochs linear_epochs", lambda x: x >= 1, "1 or more"),
+    ("temperature base_lr finetune_lr", lambda x: x > 0, "above 0"),
+    ("beta queue_size weight_decay finetune_steps", lambda x: x >= 0, "0 or more"),
+    ("centre_crop crop_scale", lambda x: 0 < x <= 1, "above 0 and at most 1"),
+    ("warmup test_share", lambda x: 0 <= x < 1, "at least 0 and below 1"),
+    ("seed", lambda x: 0 <= x < 2**32, "from 0 to 4294967295"),
+]
+
+
+def typed(name: str, value: Any, kind: Any) -> Any:
+    """`value` as a `kind`. Text is parsed, since the shell and papermill pass "false" and "1e-3" as text."""
+    if choices := get_args(kind):
+        check_choice(name, value, choices)
+        return value
+    if isinstance(value, str):
+        with suppress(KeyError, ValueError):
+            value = {"true": True, "false": False}[value.lower()] if kind is bool else kind(value)
+    accepted, expected = {
+        bool: (bool, "true or false"),
+        int: (Integral, "a whole number"),
+        float: (Real, "a finite number"),
+        str: (str, "text"),
+    }[kind]
+    right_type = isinstance(value, accepted) and isinstance(value, bool) == (kind is bool)
+    if not right_type or (kind is float and not math.isfinite(value)):
+        raise RetilidError(f"{name} must be {expected}, not {value!r}.")
+    return kind(value)
+
+
+def _paper(k: int, beta: float, rate: float) -> Config:
+    """Tables 2 and 3 and section 4.2.2; docs/method.md lists what the paper leaves open."""
+    return Config(
+        height=224,
+        width=224,
+        flatten=False,
+        centre_crop=224 / 256,
+        drop_leaks=False,
+        encoder="resnet50",
+        weights="random",
+        projector_width=1024,
+        temperature=0.1,
+        k=k,
+        beta=beta,
+        form="rms",
+        queue_size=8 * k,
+        augment="simclr",
+        crop_scale=0.2,
+        epochs=150,
+        batch_size=16,
+        optimizer="sgd",
+        base_lr=0.05 * rate,
+        weight_decay=1e-4,
+        warmup=0.0,
+        classifier="linear",
+        evaluation="paper",
+        linear_epochs=100,
+    )
+
+
+PRESETS = {
+    "demo": Config(
+        height=48,
+        width=112,
+        encoder="tiny",
+        weights="random",
+        projector_width=128,
+        epochs=20,
+        base_lr=1.2e-2,
+        finetune_epochs=6,
+        finetune_lr=2e-3,
+    ),
+    "fast": Config(),
+    "paper-tmi": _paper(k=32, beta=0.005, rate=1),
+    "paper-boe": _paper(k=128, beta=0.01, rate=0.5),
+    "paper-cell": _paper(k=32, beta=0.005, rate=2),
+}
+
+
+def preset(name: str, /, **settings: Any) -> Config:
+    """The named preset with some settings changed, as in `preset("fast", epochs=20)`."""
+    check_choice("preset", name, PRESETS)
+    for setting in settings:
+        check_choice("setting", setting, SETTINGS)
+    return replace(PRESETS[name], **settings)

@@ -1,0 +1,1 @@
+"""Finding, splitting, reading and preparing scans, and simulating them."""

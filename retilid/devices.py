@@ -1,0 +1,31 @@
+"""Choosing a device, and the precision that suits it."""
+
+from functools import cache
+
+import torch
+
+from retilid.config import Config
+from retilid.errors import RetilidError
+
+
+def pick_device(name: str = "auto") -> torch.device:
+    """The named device; "auto" takes CUDA, then MPS, then the CPU."""
+    present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    present = ["cuda"] * bool(present) + present + ["mps"] * torch.backends.mps.is_available() + ["cpu"]
+    if name != "auto" and name not in present:
+        raise RetilidError(f"This machine has no device {name!r}. Set device to auto or {', '.join(present)}.")
+    return torch.device(present[0] if name == "auto" else name)
+
+
+@cache
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether the hardware computes in bfloat16 itself. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    features = torch.cpu.get_capabilities()
+    return device.type == "cpu" and bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+
+
+def mixed_precision(device: torch.device, config: Config) -> torch.autocast:
+    """The context for a network's forward pass in training. Views and losses stay outside it."""
+    return torch.autocast(device.type, torch.bfloat16, config.precision == "auto" and has_bfloat16(device))

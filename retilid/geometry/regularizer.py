@@ -1,0 +1,60 @@
+"""The LID term, for any training loop."""
+
+import math
+from typing import get_args
+
+import torch
+from torch import Tensor, nn
+
+from retilid.config import Form
+from retilid.errors import RetilidError, check_choice
+from retilid.geometry.estimators import fisher_rao, moments
+from retilid.geometry.neighbours import neighbour_distances
+
+
+class LIDRegularizer(nn.Module):
+    """Features (n, d) in, the scalar R out. Train on `loss - beta * R` (Eq. 11).
+
+    `form` is "rms" (Eq. 6: root mean square of |ln LID|), "mean_abs" (their mean) or "direct" (mean LID).
+    Neighbours come from the batch and from a queue of the last `queue_size` rows seen in training mode,
+    and carry no gradient. R is 0 until the two can supply k. `lids` holds the last call's estimates.
+    """
+
+    def __init__(self, k: int = 32, form: Form = "rms", queue_size: int = 0) -> None:
+        super().__init__()
+        check_choice("form", form, get_args(Form))
+        if k < 2 or queue_size < 0:
+            raise RetilidError(f"k must be 2 or more and queue_size 0 or more, not {k} and {queue_size}.")
+        self.k, self.form, self.queue_size = k, form, queue_size
+        self.queue = torch.empty(0)
+        self.lids = torch.empty(0)
+
+    def forward(self, features: Tensor) -> Tensor:
+        if features.ndim != 2:
+            raise RetilidError(f"features must have shape (rows, dimensions), not {tuple(features.shape)}.")
+        if self.k > len(features) - 1 + self.queue_size:
+            raise RetilidError(
+                f"k={self.k} does not fit {len(features)} rows and queue_size={self.queue_size}. "
+                "Lower k or raise queue_size."
+            )
+        y = features.to(torch.promote_types(features.dtype, torch.float32))
+        queue = self.queue.to(y)
+        if self.training and self.queue_size:
+            self.queue = torch.cat([y.detach(), queue])[: self.queue_size]
+        if self.k > len(y) - 1 + len(queue):
+            self.lids = y.new_empty(0)
+            return y.sum() * 0
+
+        r = neighbour_distances(y, self.k, queue)
+        lids = moments(r, floor=1e-6 * r[:, -1].detach() + 1e-12)  # a collapsed batch reads as LID 1
+        self.lids = lids.detach()
+        if self.form == "rms":  # unlike sqrt, a norm has a finite gradient at 0
+            return torch.linalg.vector_norm(fisher_rao(lids)) / math.sqrt(len(lids))
+        return (fisher_rao(lids) if self.form == "mean_abs" else lids).mean()
+
+    # The queue's shape is unknown until the first batch, so it joins `state_dict` as extra state.
+    def get_extra_state(self) -> Tensor:
+        return self.queue
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.queue = state

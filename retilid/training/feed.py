@@ -1,0 +1,62 @@
+"""Getting scans to the device, with no loader workers."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from retilid.augment import plain_views
+from retilid.config import Config
+from retilid.devices import pick_device
+
+
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """A copy on the device. Pinned memory lets a GPU fetch it without making the host wait."""
+    tensor = torch.from_numpy(np.array(array))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+class Feed:
+    """Some `rows` of the cached scans. They stay on a CUDA GPU if they fit in a third of its free memory."""
+
+    def __init__(self, images: np.ndarray, rows: np.ndarray, device: torch.device) -> None:
+        self.images, self.rows, self.device = images, rows, device
+        self.resident: Tensor | None = None
+        if device.type == "cuda" and len(rows) * images[0].nbytes < torch.cuda.mem_get_info(device)[0] / 3:
+            self.resident = torch.empty(len(rows), *images.shape[1:], dtype=torch.uint8, device=device)
+            for start in range(0, len(rows), 1024):
+                self.resident[start : start + 1024] = torch.from_numpy(images[rows[start : start + 1024]])
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def batches(self, order: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
+        """For each row of `order`, (steps, batch), its scans and their positions in the feed."""
+        for positions, on_device in zip(order, upload(order, self.device), strict=True):
+            if self.resident is None:
+                yield upload(self.images[self.rows[positions]], self.device), on_device
+            else:
+                yield self.resident[on_device], on_device
+
+
+@torch.no_grad()
+def infer(
+    model: Callable[[Tensor], Tensor], images: np.ndarray, rows: np.ndarray, config: Config
+) -> np.ndarray:
+    """A model's output for the plain view of each row, in float32 so that machines agree."""
+    device = pick_device(config.device)
+    if isinstance(model, torch.nn.Module):
+        place(model, device).eval()
+    size = 256 if device.type == "cuda" else 16  # a CPU is quickest while a batch fits its cache
+    outputs = [
+        model(plain_views(upload(images[rows[start : start + size]], device), config)).cpu()
+        for start in tqdm(range(0, len(rows), size), "Encoding scans", leave=False, unit="batch", delay=2)
+    ]
+    return torch.cat(outputs).numpy()
+
+
+def place(model: torch.nn.Module, device: torch.device) -> torch.nn.Module:
+    """Move a model to the device, channels last: the layout that its convolution kernels want."""
+    return model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
