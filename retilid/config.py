@@ -4,6 +4,7 @@ import math
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
+from os import PathLike
 from typing import Any, Literal, get_args
 
 from retilid.errors import RetilidError, check_choice
@@ -28,7 +29,7 @@ class Config:
     encoder: Literal["tiny", "resnet18", "resnet50", "seresnet50"] = "resnet18"
     weights: str = "imagenet"
     projector_width: int = 512
-    temperature: float = 0.1
+    temperature: float = 0.25
     # LID term
     k: int = 16
     beta: float = 0.01
@@ -37,7 +38,7 @@ class Config:
     # Pre-training
     augment: Literal["oct", "simclr"] = "oct"
     crop_scale: float = 0.5
-    epochs: int = 15
+    epochs: int = 12
     batch_size: int = 64
     optimizer: Literal["adamw", "sgd"] = "adamw"
     base_lr: float = 1.2e-3
@@ -46,7 +47,7 @@ class Config:
     # Evaluation
     classifier: Literal["finetune", "linear", "probe"] = "finetune"
     evaluation: Literal["quick", "paper"] = "quick"
-    finetune_epochs: int = 15
+    finetune_epochs: int = 10
     finetune_steps: int = 300
     finetune_lr: float = 3e-4
     linear_epochs: int = 100
@@ -95,9 +96,9 @@ def typed(name: str, value: Any, kind: Any) -> Any:
     if choices := get_args(kind):
         check_choice(name, value, choices)
         return value
-    if isinstance(value, str):
-        with suppress(KeyError, ValueError):
-            value = {"true": True, "false": False}[value.lower()] if kind is bool else kind(value)
+    if isinstance(value, str | PathLike):
+        with suppress(KeyError, TypeError, ValueError):
+            value = {"true": True, "false": False}[str(value).lower()] if kind is bool else kind(value)
     accepted, expected = {
         bool: (bool, "true or false"),
         int: (Integral, "a whole number"),
@@ -147,8 +148,9 @@ PRESETS = {
         encoder="tiny",
         weights="random",
         projector_width=128,
-        epochs=20,
-        base_lr=1.2e-2,
+        epochs=40,
+        batch_size=32,
+        base_lr=0.024,
         finetune_epochs=6,
         finetune_lr=2e-3,
     ),
@@ -165,3 +167,7 @@ def preset(name: str, /, **settings: Any) -> Config:
     for setting in settings:
         check_choice("setting", setting, SETTINGS)
     return replace(PRESETS[name], **settings)
+
+
+def default_preset(own_data: bool) -> str:
+    return "fast" if own_data else "demo"

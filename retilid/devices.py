@@ -1,5 +1,9 @@
-"""Choosing a device, and the precision that suits it."""
+"""Choosing a device, and the precision and memory handling that suit it."""
 
+import ctypes
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import torch
@@ -13,7 +17,9 @@ def pick_device(name: str = "auto") -> torch.device:
     present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     present = ["cuda"] * bool(present) + present + ["mps"] * torch.backends.mps.is_available() + ["cpu"]
     if name != "auto" and name not in present:
-        raise RetilidError(f"This machine has no device {name!r}. Set device to auto or {', '.join(present)}.")
+        raise RetilidError(
+            f"This machine has no device {name!r}. Set device to auto or {', '.join(present)}."
+        )
     return torch.device(present[0] if name == "auto" else name)
 
 
@@ -29,3 +35,27 @@ def has_bfloat16(device: torch.device) -> bool:
 def mixed_precision(device: torch.device, config: Config) -> torch.autocast:
     """The context for a network's forward pass in training. Views and losses stay outside it."""
     return torch.autocast(device.type, torch.bfloat16, config.precision == "auto" and has_bfloat16(device))
+
+
+@contextmanager
+def reusing_memory(device: torch.device) -> Iterator[None]:
+    """Keep freed memory for the next step, and hand it back at the end.
+
+    glibc returns every large tensor to the kernel, and faulting the pages in again takes a third of a
+    training step on the CPU.
+    """
+    if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+
+    def keep(size: int) -> None:
+        libc.mallopt(-3, size // 2)  # M_MMAP_THRESHOLD
+        libc.mallopt(-1, size)  # M_TRIM_THRESHOLD
+
+    keep(2**31 - 1)
+    try:
+        yield
+    finally:
+        keep(2**26)  # where glibc's own tuning settles
+        libc.malloc_trim(0)

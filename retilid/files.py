@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 
@@ -25,15 +26,27 @@ def atomic(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
-def write_json(value: Any, path: Path) -> None:
+def write_text(text: str, path: Path) -> None:
     with atomic(path) as partial:
-        partial.write_text(json.dumps(value, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+        partial.write_text(text, encoding="utf-8", newline="")
+
+
+def write_json(value: Any, path: Path) -> None:
+    write_text(json.dumps(value, indent=2, allow_nan=False) + "\n", path)
+
+
+def write_array(array: np.ndarray, path: Path) -> None:
+    with atomic(path) as partial:
+        np.save(partial, array)
+
+
+def as_csv(table: pd.DataFrame) -> str:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe, which `read_csv` removes."""
+    return table.replace(r"^([=+\-@\t\r'])", r"'\1", regex=True).to_csv(index=False, lineterminator="\n")
 
 
 def write_csv(table: pd.DataFrame, path: Path) -> None:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe, which `read_csv` removes."""
-    with atomic(path) as partial:
-        table.replace(r"^([=+\-@\t\r'])", r"'\1", regex=True).to_csv(partial, index=False)
+    write_text(as_csv(table), path)
 
 
 def read_csv(path: Path, text: list[str]) -> pd.DataFrame:

@@ -3,7 +3,7 @@
 import hashlib
 import inspect
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import ModuleType
@@ -21,13 +21,33 @@ from retilid.files import atomic
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff")
 
 
-def find_images(folder: Path) -> list[Path]:
+def _refuse(error: OSError) -> None:
+    raise error  # os.walk would pass over an unreadable folder, and a class with it
+
+
+def _find_images(folder: Path) -> list[Path]:
     """Every image under a folder, sorted, without hidden files and what archivers leave behind."""
     found: list[Path] = []
-    for parent, folders, names in os.walk(folder, followlinks=True):
+    for parent, folders, names in os.walk(folder, onerror=_refuse, followlinks=True):
         folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
         found += [Path(parent, name) for name in names if name[0] != "." and name.lower().endswith(SUFFIXES)]
     return sorted(found, key=Path.as_posix)
+
+
+def list_scans(paths: str | Path | Iterable[str | Path]) -> list[Path]:
+    """The files that one or more paths stand for, in the order given: a folder means the images under it."""
+    files = []
+    for given in [paths] if isinstance(paths, str | Path) else paths:
+        path = Path(given).expanduser()
+        if not path.exists():
+            raise RetilidError(f"{path} does not exist. Check the path.")
+        found = _find_images(path) if path.is_dir() else [path]
+        if not found:
+            raise RetilidError(f"{path} holds no scans. Give a folder of {', '.join(SUFFIXES)} files.")
+        files += found
+    if not files:
+        raise RetilidError("No scans were given. Give at least one file or folder.")
+    return files
 
 
 def read_scan(path: str | Path) -> np.ndarray:

@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 
 from retilid.data import simulator
 from retilid.data.images import cache_entry, read_scan
+from retilid.errors import RetilidError
 
 CLASSES = ("CNV", "DME", "DRUSEN", "NORMAL")
 NOTICE = "SIMULATED.txt"  # marks a folder, so that every report on it says "simulated"
@@ -20,6 +21,8 @@ PATIENTS, SCANS_EACH = 500, 3
 def write_phantoms(folder: str | Path, patients: int = PATIENTS, seed: int = 0) -> Path:
     """Fill a new folder with CLASS/CLASS-patient-scan.png, and hidden lesion masks for `lesion_mask`."""
     folder = Path(folder)
+    if folder.exists() and any(folder.iterdir()):
+        raise RetilidError(f"{folder} is not empty. Choose a new folder for the phantoms.")
     for label in CLASSES:
         (folder / label / ".masks").mkdir(parents=True)
     (folder / NOTICE).write_text("These scans are simulated by RetiLID. They show no real patient.\n")

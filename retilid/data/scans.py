@@ -11,7 +11,7 @@ import pandas as pd
 
 from retilid.config import Config
 from retilid.data import phantoms
-from retilid.data.images import SUFFIXES, cached_images, find_images
+from retilid.data.images import cached_images, list_scans
 from retilid.data.splits import assign_splits, link_groups
 from retilid.errors import RetilidError
 
@@ -34,16 +34,22 @@ class Scans:
     folder: Path
     table: pd.DataFrame
     simulated: bool
+    own_data: bool  # false for the built-in phantoms
 
     def __len__(self) -> int:
         return len(self.table)
 
     def __repr__(self) -> str:
-        return f"{self.name}: {len(self):,} {'simulated ' * self.simulated}scans"
+        return f"{self.title}: {len(self):,} scans"
 
     @property
     def name(self) -> str:
-        return "phantoms" if self.simulated else self.folder.name
+        return self.folder.name if self.own_data else "phantoms"
+
+    @property
+    def title(self) -> str:
+        """The name for a figure or a result, which owns up to simulated scans."""
+        return self.name + " (simulated)" * self.simulated
 
     @property
     def paths(self) -> list[Path]:
@@ -90,16 +96,12 @@ def _digest(path: Path) -> str:
 
 
 def load_scans(folder: str | Path | None = None) -> Scans:
-    """The scans under a folder; with no folder, or "phantoms" where none has that name, simulated ones."""
-    if folder is None or (folder == "phantoms" and not Path(folder).exists()):
-        folder = phantoms.builtin_folder()
-    folder = Path(folder).expanduser().resolve()
+    """The scans under a folder, or without one the built-in, simulated phantoms."""
+    own_data = folder is not None
+    folder = phantoms.builtin_folder() if folder is None else Path(folder).expanduser().resolve()
     if not folder.is_dir():
         raise RetilidError(f"{folder} is not a folder. Give the folder that holds the scans.")
-    paths = find_images(folder)
-    if not paths:
-        raise RetilidError(f"{folder} holds no scans. Give a folder of {', '.join(SUFFIXES)} files.")
-
+    paths = list_scans(folder)
     table = pd.DataFrame([_describe(path.relative_to(folder)) for path in paths])
     strays = table["file"][(table["split"] == "") & (table["label"] != "")]
     if len(strays) and table["split"].ne("").any():
@@ -108,4 +110,4 @@ def load_scans(folder: str | Path | None = None) -> Scans:
         table["digest"] = list(pool.map(_digest, paths))
     table["group"] = link_groups(table["patient"], table["digest"])
     simulated = any((place / phantoms.NOTICE).exists() for place in [folder, *folder.parents])
-    return Scans(folder, table, simulated)
+    return Scans(folder, table, simulated, own_data)

@@ -96,7 +96,10 @@ class _Section:
     def add_drusen(self) -> None:
         """Small, smooth deposits that lift the RPE and thin the layer above."""
         for _ in range(1 + round(5 * self.size)):
-            at, width = np.clip(self.centre + self.rng.normal(0, 0.3), -0.9, 0.9), self.rng.uniform(0.03, 0.06)
+            at, width = (
+                np.clip(self.centre + self.rng.normal(0, 0.3), -0.9, 0.9),
+                self.rng.uniform(0.03, 0.06),
+            )
             height = self.rng.uniform(3, 6 + 6 * self.size)
             self.deposit = np.maximum(self.deposit, height * _bump(at, width, 2.5))
         self.layers[OUTER_NUCLEAR] = np.maximum(self.layers[OUTER_NUCLEAR] - 0.75 * self.deposit, 1.5)

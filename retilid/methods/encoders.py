@@ -20,7 +20,9 @@ class Tiny(nn.Sequential):
 
     def __init__(self) -> None:
         super().__init__()
-        for (inputs, outputs), stride in zip(pairwise([1, 16, 32, 64, 64, 128]), [2, 2, 1, 2, 1], strict=True):
+        for (inputs, outputs), stride in zip(
+            pairwise([1, 16, 32, 64, 64, 128]), [2, 2, 1, 2, 1], strict=True
+        ):
             convolution = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
             self.append(nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)))
 
@@ -38,7 +40,9 @@ class Encoder(nn.Module):
         else:
             import timm
 
-            self.backbone = timm.create_model(name, in_chans=1, num_classes=0, zero_init_last=False, **loading)
+            self.backbone = timm.create_model(
+                name, in_chans=1, num_classes=0, zero_init_last=False, **loading
+            )
         self.width = self.backbone.num_features
 
     def feature_map(self, views: Tensor) -> Tensor:

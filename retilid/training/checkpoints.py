@@ -16,7 +16,9 @@ History = list[dict[str, float]]
 
 def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
     with atomic(path) as partial:
-        partial.write_bytes(save({name: value.cpu().contiguous() for name, value in tensors.items()}, metadata))
+        partial.write_bytes(
+            save({name: value.cpu().contiguous() for name, value in tensors.items()}, metadata)
+        )
 
 
 def save_checkpoint(path: Path, model: nn.Module, optimizer: Optimizer, history: History) -> None:

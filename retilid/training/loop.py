@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from retilid.devices import reusing_memory
 from retilid.errors import RetilidError
 from retilid.training.checkpoints import History, load_checkpoint, save_checkpoint
 from retilid.training.feed import Feed, place
@@ -64,7 +65,7 @@ def train(objective: Objective, feed: Feed, recipe: Recipe, checkpoint: Path | N
         torch.backends.cudnn.benchmark = True  # shapes never change, so the search for kernels pays
 
     bar = tqdm(None, recipe.name, recipe.epochs * steps, initial=len(history) * steps, mininterval=0.5)
-    with bar:
+    with bar, reusing_memory(feed.device):
         for epoch in range(len(history), recipe.epochs):
             started = time.perf_counter()
             shuffle = np.random.default_rng([recipe.seed, epoch])
@@ -98,7 +99,11 @@ def _check_finite(
     """Stop before a bad state can replace a good checkpoint. The last step can spoil the weights unseen."""
     weights = torch.stack([value.sum().float() for value in model.state_dict().values() if value.numel()])
     if bad := [name for name, value in (totals | {"weights": weights}).items() if not value.isfinite().all()]:
-        kept = f" The checkpoint of epoch {epoch} is intact in {checkpoint.parent}." if checkpoint and epoch else ""
+        kept = (
+            f" The checkpoint of epoch {epoch} is intact in {checkpoint.parent}."
+            if checkpoint and epoch
+            else ""
+        )
         raise RetilidError(
             f"{recipe.name} stopped in epoch {epoch + 1}, with non-finite {', '.join(bad)}.{kept} "
             f"Start a new run with a learning rate below {recipe.lr:g}, a lower beta or precision=float32."

@@ -39,7 +39,10 @@ class Supervised(Objective):
 
     def forward(self, scans: Tensor, positions: Tensor, rng: Generator) -> dict[str, Tensor]:
         encoder = self.classifier.encoder.train(not self.frozen)  # frozen includes BatchNorm's statistics
-        policy, shape = LINEAR_POLICY if self.frozen else FINETUNE_POLICY, (self.config.height, self.config.width)
+        policy, shape = (
+            LINEAR_POLICY if self.frozen else FINETUNE_POLICY,
+            (self.config.height, self.config.width),
+        )
         features = []
         for part in scans.split(128):  # bounds the memory of Table 3's batch of 1,024
             views = random_views(part, shape, policy, rng)
@@ -85,5 +88,7 @@ def train_classifier(
     """Run the "linear" or "finetune" protocol on class numbers. `encoder` itself is left as it is."""
     frozen = protocol == "linear"
     objective = Supervised(encoder, labels, config, frozen=frozen, balanced=balanced)
-    train(objective, feed, linear_recipe(config, seed) if frozen else finetune_recipe(config, seed, len(feed)))
+    train(
+        objective, feed, linear_recipe(config, seed) if frozen else finetune_recipe(config, seed, len(feed))
+    )
     return objective.classifier

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint lab notebooks
+
+demo: .venv/installed  ## The main job on simulated scans, into runs/demo
+	$(BIN)/retilid run --out runs/demo
+
+# nbval works on a copy, so that it trains afresh and leaves a learner's notebooks/runs alone.
+test: lint  ## ruff, mypy, pytest and nbval
+	$(BIN)/pytest
+	rm -rf build/nbval && mkdir -p build/nbval && cp notebooks/*.ipynb build/nbval
+	$(BIN)/pytest --nbval-lax --nbval-current-env build/nbval
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+lab: .venv/installed  ## Open the notebooks in JupyterLab
+	$(BIN)/jupyter lab notebooks
+
+notebooks: .venv/installed-dev  ## Refresh the notebooks' saved outputs; needs Chrome or Chromium
+	$(BIN)/python scripts/refresh_notebooks.py
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --editable .
+	touch $@
+
+.venv/installed-dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --editable ".[dev]"
+	touch $@ .venv/installed

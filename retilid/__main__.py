@@ -1,0 +1,3 @@
+from retilid.cli import main
+
+main()

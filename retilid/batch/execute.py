@@ -1,0 +1,65 @@
+"""Executing the notebooks on a finished run, through papermill."""
+
+import logging
+from dataclasses import asdict
+from pathlib import Path
+
+import nbformat
+import papermill
+from tqdm.auto import tqdm
+
+from retilid.config import default_preset, preset
+from retilid.errors import RetilidError
+from retilid.files import write_text
+from retilid.runs import Run
+
+LESSON_ONLY = "lesson"  # the tag of cells that teach or test, and add nothing to a user's results
+NEED_A_SCORE = ("04", "06")
+
+
+def notebook_folder() -> Path:
+    """Inside the package when it came from a wheel, and beside it in a checkout."""
+    package = Path(__file__).parents[1]
+    return package / "notebooks" if (package / "notebooks").is_dir() else package.parent / "notebooks"
+
+
+def execute_notebooks(run: Run, data: Path | None) -> dict[str, nbformat.NotebookNode]:
+    """Notebooks 02 to 06 by number, executed into the run's notebooks/ unless they are already there."""
+    name = default_preset(data is not None)
+    defaults = asdict(preset(name))
+    parameters = {key: value for key, value in asdict(run.config).items() if value != defaults[key]}
+    parameters |= {"data": data and str(data.expanduser().resolve()), "preset": name, "out": ".."}
+
+    scored = run.metrics["accuracy"] is not None
+    sources = sorted(notebook_folder().glob("0[2-6]_*.ipynb"))
+    targets = {
+        s: run.folder / "notebooks" / s.name for s in sources if scored or s.name[:2] not in NEED_A_SCORE
+    }
+    if pending := [source for source, target in targets.items() if not target.exists()]:
+        for source in (bar := tqdm(pending, "Notebooks")):
+            bar.set_postfix_str(source.stem)
+            _execute(source, targets[source], parameters)
+    return {target.name[:2]: nbformat.read(target, 4) for target in targets.values()}
+
+
+def _execute(source: Path, target: Path, parameters: dict[str, object]) -> None:
+    notebook = nbformat.read(source, 4)
+    notebook.cells = [cell for cell in notebook.cells if LESSON_ONLY not in cell.metadata.get("tags", [])]
+    target.parent.mkdir(exist_ok=True)
+    # It would warn of every setting that the parameters cell leaves unlisted; `read_job` checks them all.
+    logging.getLogger("papermill").setLevel(logging.ERROR)
+    try:
+        executed = papermill.execute_notebook(
+            notebook,
+            None,  # saved below, as papermill reads braces in a path as a template
+            parameters,
+            progress_bar=False,
+            cwd=target.parent,
+            extra_arguments=["--IPKernelApp.log_level=ERROR", "--HistoryManager.enabled=False"],
+        )
+    except papermill.PapermillExecutionError as error:
+        raise RetilidError(
+            f"{source.name} failed with {error.ename}: {error.evalue} The model is saved and can predict."
+        ) from error
+    executed.metadata.pop("papermill")  # it repeats the whole source notebook as its input path
+    write_text(nbformat.writes(executed), target)

@@ -1,0 +1,104 @@
+"""Charts of points, distributions and curves."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+from plotly.subplots import make_subplots
+
+from retilid.views.theme import GREY, PALETTE, colours, finish, text
+
+
+def _shaded(values: Any, name: str) -> dict[str, Any]:
+    """Marker colours on a scale that a few extreme values cannot stretch."""
+    values = np.asarray(values, np.float32)
+    low, high = np.percentile(finite, [2, 98]) if len(finite := values[np.isfinite(values)]) else (0, 1)
+    return {"color": values, "cmin": low, "cmax": high, "colorscale": "Viridis", "colorbar_title": name}
+
+
+def cloud(points: np.ndarray, lids: np.ndarray, title: str) -> go.Figure:
+    """Points in three coordinates, coloured by LID."""
+    x, y, z = points.T.astype(np.float32)
+    trace = go.Scatter3d(x=x, y=y, z=z, mode="markers", marker={"size": 2, **_shaded(lids, "LID")})
+    scene = {"aspectmode": "data", "camera_eye": {"x": 0.3, "y": -2.3, "z": 0.7}}
+    return finish(go.Figure(trace), title, 420, scene=scene, margin_b=0)
+
+
+def scatter(table: pd.DataFrame, colour: str, title: str) -> go.Figure:
+    """A run's UMAP, coloured by the `label` or the `lid` column."""
+    figure = go.Figure()
+    groups = dict(list(table.groupby("label"))) if colour == "label" else {"": table}
+    for name, shade in colours(groups).items():
+        rows = groups[name]
+        figure.add_scatter(
+            x=rows["umap_x"].astype(np.float32),
+            y=rows["umap_y"].astype(np.float32),
+            name=text(name),
+            mode="markers",
+            marker={"size": 6, "opacity": 0.8}
+            | ({"color": shade} if colour == "label" else _shaded(rows[colour], "LID")),
+            hovertext=rows["file"].map(text),
+            hoverinfo="text",
+        )
+    return finish(figure, title, 460).update_xaxes(visible=False).update_yaxes(visible=False)
+
+
+def histograms(samples: Mapping[str, Any], title: str, x_title: str = "LID") -> go.Figure:
+    """Overlaid distributions on shared bins. Values that are not finite are left out."""
+    figure = go.Figure()
+    for name, colour in colours(samples).items():
+        values = np.asarray(samples[name], np.float32)
+        figure.add_histogram(
+            x=values[np.isfinite(values)],
+            name=text(name),
+            marker_color=colour,
+            opacity=0.55,
+            histnorm="percent",
+            bingroup=1,
+            nbinsx=70,
+        )
+    return finish(
+        figure, title, barmode="overlay", showlegend=True, xaxis_title=x_title, yaxis_title="% of points"
+    )
+
+
+def boxes(samples: Mapping[str, Any], title: str, y_title: str = "LID") -> go.Figure:
+    """Distributions side by side: quartiles, whiskers and outliers."""
+    traces = [
+        go.Box(y=np.asarray(samples[name], np.float32), name=text(name), marker={"color": colour, "size": 3})
+        for name, colour in colours(samples).items()
+    ]
+    return finish(go.Figure(traces), title, showlegend=False, xaxis_type="category", yaxis_title=y_title)
+
+
+def lines(table: pd.DataFrame, title: str, y_title: str, log_x: bool = False) -> go.Figure:
+    """Each column against the index. A column named "truth" is a dashed reference."""
+    figure = go.Figure()
+    for name in table:
+        style = {"mode": "lines", "line": {"dash": "dash", "color": GREY}} if name == "truth" else {}
+        figure.add_scatter(x=table.index, y=table[name], name=text(name), **style)
+    if log_x:
+        figure.update_xaxes(type="log", tickvals=table.index)
+    return finish(figure, title, showlegend=True, xaxis_title=table.index.name, yaxis_title=y_title)
+
+
+def history(table: pd.DataFrame, title: str) -> go.Figure:
+    """A run's two loss terms, LID and effective rank, by epoch."""
+    panels = {
+        "ssl_loss": "Contrastive loss",
+        "lid_term": "LID term R",
+        "lid": "LID in the batch (geometric mean)",
+        "effective_rank": "Effective rank",
+    }
+    figure = make_subplots(
+        2, 2, shared_xaxes=True, subplot_titles=list(panels.values()), vertical_spacing=0.14
+    )
+    for index, column in enumerate(panels):
+        trace = go.Scatter(
+            x=table["epoch"], y=table[column], name=column, line_color=PALETTE[0], marker_size=4
+        )
+        figure.add_trace(trace, index // 2 + 1, index % 2 + 1)
+    figure.update_xaxes(title="epoch", row=2).update_annotations(font_size=13)
+    return finish(figure, title, 480, showlegend=False, margin_t=80)

@@ -1,0 +1,57 @@
+"""Scans as pictures. They go in as small JPEGs, since one heatmap of a scan weighs as much as fifty."""
+
+import base64
+import io
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import plotly.graph_objects as go
+from PIL import Image
+
+from retilid.views.theme import finish, text
+
+PAGE_WIDTH, CAPTION_HEIGHT = 900, 26
+
+
+def overlay(scan: np.ndarray, heat: np.ndarray) -> np.ndarray:
+    """A grey scan as RGB, tinted from red to yellow where `heat` rises from 0 to 1."""
+    heat = heat.astype(np.float32)[..., None]
+    tint = (255, 40, 0) + heat**2 * (0, 190, 0)
+    return (scan[..., None] * (1 - 0.5 * heat) + tint * 0.5 * heat).astype(np.uint8)
+
+
+def _data_uri(picture: np.ndarray, width: int) -> str:
+    image, buffer = Image.fromarray(picture), io.BytesIO()
+    size = (width, max(1, round(width * image.height / image.width)))
+    image.resize(size, Image.Resampling.BICUBIC).save(buffer, "JPEG", quality=80)
+    return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
+
+
+def gallery(
+    pictures: Sequence[np.ndarray | None], captions: Sequence[str], title: str, columns: int = 4
+) -> go.Figure:
+    """A grid of uint8 pictures, grey or RGB, each under its caption and in its own proportions.
+
+    None leaves a place empty.
+    """
+    width, rows = PAGE_WIDTH // columns, math.ceil(len(pictures) / columns)
+    figure, top = go.Figure(), 0.0
+    for row in range(rows):
+        span = slice(row * columns, (row + 1) * columns)
+        cells = [
+            (column, p, captions[span][column]) for column, p in enumerate(pictures[span]) if p is not None
+        ]
+        height = width * min(max(picture.shape[0] / picture.shape[1] for _, picture, _ in cells), 1)
+        top += CAPTION_HEIGHT if any(captions[span]) else 4
+        for column, picture, caption in cells:
+            place = {"x": column + 0.5, "y": top, "xref": "x", "yref": "y", "xanchor": "center"}
+            source = _data_uri(picture, round(1.3 * width))
+            figure.add_layout_image(source=source, sizex=0.98, sizey=height, yanchor="top", **place)
+            if caption:
+                figure.add_annotation(
+                    text=text(caption), showarrow=False, yanchor="bottom", font_size=12, **place
+                )
+        top += height
+    figure.update_xaxes(visible=False, range=[0, columns]).update_yaxes(visible=False, range=[top, 0])
+    return finish(figure, title, round(top) + 45, margin={"l": 0, "r": 0, "t": 40, "b": 5})
