@@ -51,4 +51,6 @@ def write_csv(table: pd.DataFrame, path: Path) -> None:
 
 def read_csv(path: Path, text: list[str]) -> pd.DataFrame:
     """Read what `write_csv` wrote. The `text` columns stay as typed, so "007" and "NA" survive."""
-    return pd.read_csv(path, converters={name: lambda cell: cell.removeprefix("'") for name in text})
+    return pd.read_csv(path, dtype=dict.fromkeys(text, str), keep_default_na=False).replace(
+        "^'", "", regex=True
+    )

@@ -6,16 +6,16 @@ from retilid.runs import Run
 
 FEATURE_NAMES = {
     "pretrained": "pre-trained encoder",
-    "untrained": "encoder before pre-training",
+    "untrained": "before pre-training",
     "pixels": "raw pixels",
-    "none": "none",
+    "none": "chance",
 }
 PROTOCOL_NAMES = {
     "finetune": "fine-tuning",
     "linear": "linear protocol (Table 3)",
     "probe": "cached probe",
     "knn": "k-NN",
-    "chance": "chance: the commonest class",
+    "chance": "commonest class",
 }
 
 
@@ -90,15 +90,13 @@ def results_table(run: Run, label_share: float = 1.0) -> pd.DataFrame:
             "SD": f"{100 * pd.Series(by_seed).std():.1f}"
             if len(by_seed := row["accuracy_by_seed"]) > 1
             else "",
-            "Balanced accuracy (sensitivity)": percent(
-                row["balanced_accuracy"], row["balanced_accuracy_interval"]
-            ),
+            "Balanced accuracy": percent(row["balanced_accuracy"], row["balanced_accuracy_interval"]),
             "Specificity": percent(row["specificity"], row["specificity_interval"]),
         }
         for row in run.metrics["table"]
         if row["label_share"] == label_share or row["protocol"] == "chance"
     ]
-    table = pd.DataFrame(rows).set_index(["Features", "Classifier"])
+    table = pd.DataFrame(rows).set_index(["Features", "Classifier"]).rename_axis([None, None])
     return table if table["SD"].any() else table.drop(columns="SD")
 
 

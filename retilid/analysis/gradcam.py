@@ -11,19 +11,20 @@ from retilid.augment import margins, plain_views
 from retilid.config import Config
 from retilid.data.images import stored_shape
 from retilid.data.retina import prepare, resize
-from retilid.methods.encoders import Classifier, pool
+from retilid.methods.encoders import Classifier
 
 
 def gradcam(classifier: Classifier, views: Tensor, targets: Tensor) -> Tensor:
-    """Maps (n, height, width) of the target classes at the last convolution, each with its peak at 1.
+    """Maps (n, height, width) of the target classes, each with its peak at 1.
 
-    A view with no evidence for its class gets a map of zeros. The gradient is taken at the feature map, so
-    the encoder may be frozen.
+    A view with no evidence for its class gets a map of zeros. The views themselves ask for gradient, so the
+    encoder may be frozen.
     """
-    with torch.no_grad():
-        features = classifier.eval().encoder.feature_map(views)  # (n, channels, rows, columns)
-    with torch.enable_grad():
-        logits = classifier.head(pool(features.requires_grad_()))
+    outputs: list[Tensor] = []
+    layer = classifier.encoder.gradcam_layer(views.shape[2])
+    with torch.enable_grad(), layer.register_forward_hook(lambda _, __, output: outputs.append(output)):
+        logits = classifier.eval()(views.detach().requires_grad_())
+        (features,) = outputs  # (n, channels, rows, columns)
         (gradient,) = torch.autograd.grad(logits.gather(1, targets[:, None]).sum(), features)
     coarse = (gradient.mean((2, 3), keepdim=True) * features.detach()).sum(1, keepdim=True).relu()
     maps = F.interpolate(coarse, views.shape[2:], mode="bilinear")[:, 0]

@@ -41,9 +41,9 @@ def _interval(resampled: np.ndarray, patients: int) -> list[float] | None:
     if np.isnan(resampled).all():
         return None
     low, high = np.nanpercentile(resampled, [2.5, 97.5])
-    if low == high:  # resampling shows no spread, yet patients who all agree can hide this share of others
-        unseen = 1 - 0.025 ** (1 / patients)
-        low, high = low * (1 - unseen), high + (1 - high) * unseen
+    if low == 1 or high == 0:  # all right or all wrong leaves no spread: take the exact binomial bound
+        bound = 0.025 ** (1 / patients)
+        return [bound, 1.0] if low == 1 else [0.0, 1 - bound]
     return [float(low), float(high)]
 
 

@@ -1,6 +1,7 @@
 """Executing the notebooks on a finished run, through papermill."""
 
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 
@@ -36,9 +37,10 @@ def execute_notebooks(run: Run, data: Path | None) -> dict[str, nbformat.Noteboo
         s: run.folder / "notebooks" / s.name for s in sources if scored or s.name[:2] not in NEED_A_SCORE
     }
     if pending := [source for source, target in targets.items() if not target.exists()]:
-        for source in (bar := tqdm(pending, "Notebooks")):
-            bar.set_postfix_str(source.stem)
-            _execute(source, targets[source], parameters)
+        # Two kernels at once, from the last: UMAP spends a minute compiling itself after an install.
+        with ThreadPoolExecutor(2) as pool:
+            done = pool.map(lambda source: _execute(source, targets[source], parameters), pending[::-1])
+            list(tqdm(done, "Notebooks", len(pending)))
     return {target.name[:2]: nbformat.read(target, 4) for target in targets.values()}
 
 
@@ -54,7 +56,7 @@ def _execute(source: Path, target: Path, parameters: dict[str, object]) -> None:
             None,  # saved below, as papermill reads braces in a path as a template
             parameters,
             progress_bar=False,
-            cwd=target.parent,
+            resources={"metadata": {"path": str(target.parent)}},  # `cwd` would move this whole process
             extra_arguments=["--IPKernelApp.log_level=ERROR", "--HistoryManager.enabled=False"],
         )
     except papermill.PapermillExecutionError as error:

@@ -84,10 +84,11 @@ def _baseline(tissue: np.ndarray) -> np.ndarray:
     """
     rows, columns = tissue.shape
     x, column = _across(columns), np.arange(columns)
-    mass = np.cumsum(tissue**2, 0)
+    mass = np.cumsum(tissue, 0)
     passed = mass / (mass[-1] + 1e-6)
-    # The nerve fibre layer can be as bright as the RPE, but has most of the column's light beneath it.
-    score = tissue * np.minimum(passed / 0.5, 1)
+    # Under swelling the RPE is dimmer than the inner layers, but still a thin line with most light above it.
+    ridge = np.maximum(tissue - ndimage.uniform_filter1d(tissue, 15, axis=0), 0)
+    score = (tissue + 2 * ridge) * np.minimum(passed / 0.5, 1) ** 2
     peaks, strength = score.argmax(0), score.max(0)
 
     # Of the parabolas through a left, a middle and a right peak, start from one that is bright and
@@ -99,7 +100,7 @@ def _baseline(tissue: np.ndarray) -> np.ndarray:
     fit = (score + np.minimum(passed, 0.7))[paths.round().clip(0, rows - 1).astype(int), column].mean(1)
     curve = paths[(fit - 2 * np.maximum(parabolas[:, 2] / rows, 0)).argmax()]
 
-    powers, stiffness = polynomial.polyvander(x, 3), np.diag([1e-6, 1e-6, 1e-6, 0.15])
+    powers, stiffness = polynomial.polyvander(x, 3), np.diag([1e-6, 1e-6, 1e-6, 0.2])
     for _ in range(3):
         lift = curve - peaks
         weighted = powers.T * strength / (1 + (lift / np.where(lift > 0, 0.012, 0.05) / rows) ** 2)

@@ -45,17 +45,16 @@ class Encoder(nn.Module):
             )
         self.width = self.backbone.num_features
 
-    def feature_map(self, views: Tensor) -> Tensor:
-        """The last convolution's output, (n, `width`, rows, columns)."""
-        return self.backbone.forward_features(((views - MEAN) / STD).to(memory_format=torch.channels_last))
-
     def forward(self, views: Tensor) -> Tensor:
-        return pool(self.feature_map(views))
+        grid = self.backbone.forward_features(((views - MEAN) / STD).to(memory_format=torch.channels_last))
+        # Averaged in float32, because bfloat16 would round away the small distances that LID reads.
+        return grid.permute(0, 2, 3, 1).mean((1, 2), dtype=torch.float32)
 
-
-def pool(feature_map: Tensor) -> Tensor:
-    # Averaged in float32, because bfloat16 would round away the small distances that LID reads.
-    return feature_map.permute(0, 2, 3, 1).mean((1, 2), dtype=torch.float32)
+    def gradcam_layer(self, height: int) -> nn.Module:
+        """The last stage; or the one before, if the last has under six rows and so blurs the whole band."""
+        if isinstance(self.backbone, Tiny):
+            return self.backbone[-1]
+        return self.backbone.get_submodule("layer4" if height >= 6 * 32 else "layer3")
 
 
 class Classifier(nn.Module):

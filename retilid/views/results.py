@@ -51,7 +51,7 @@ def roc_and_pr(curves: pd.DataFrame, title: str) -> go.Figure:
             x=points["x"].round(4),
             y=points["y"].round(4),
             name=text(name),
-            legendgroup=name,
+            legendgroup=text(name),
             showlegend=kind == "ROC",
             mode="lines",
             line={"color": shades[name], "shape": "linear" if kind == "ROC" else "hv"},

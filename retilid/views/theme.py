@@ -7,7 +7,7 @@ from itertools import cycle
 import plotly.graph_objects as go
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
-PALETTE = ("#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9", "#000000", "#8C6D31")
+PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#8C6D31")
 GREY = "#8A939C"
 FIXED = dict(zip(["NORMAL", "CNV", "DME", "DRUSEN"], PALETTE, strict=False)) | {"": GREY}
 

@@ -1,0 +1,131 @@
+import os
+import re
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import nbformat
+import pandas as pd
+import papermill
+import pytest
+
+from retilid.batch.execute import notebook_folder
+from retilid.batch.parameters import read_job
+from retilid.cli import main
+
+NOTEBOOK_STACK = ["IPython", "ipywidgets", "nbformat", "papermill", "plotly", "umap"]
+
+
+def command(*arguments, without=(), **environment):
+    """Run `retilid` in a new process, in which the modules `without` cannot be imported."""
+    script = f"import sys; sys.modules.update(dict.fromkeys({list(without)})); import retilid.__main__"
+    words = [sys.executable, "-c", script, *map(str, arguments)]
+    return subprocess.run(words, capture_output=True, text=True, env=os.environ | environment, check=False)
+
+
+def test_help_needs_no_heavy_library():
+    result = command("--help", without=["torch", "numpy", "pandas"])
+    assert result.returncode == 0 and "predict" in result.stdout
+
+
+def test_pretrain_and_predict_need_no_notebook_stack(folder, quick_flags, tmp_path):
+    trained = command("pretrain", folder, "--out", tmp_path / "run", *quick_flags, without=NOTEBOOK_STACK)
+    assert "95% interval" in trained.stdout and "simulated" in trained.stdout, trained.stderr
+    assert re.search(r"Pre-training: 100%.*<\d\d:\d\d", trained.stderr)
+    predicted = command(
+        "predict", tmp_path / "run", folder, "--out", tmp_path / "p.csv", without=NOTEBOOK_STACK
+    )
+    assert predicted.returncode == 0 and len(pd.read_csv(tmp_path / "p.csv")) == 72
+
+
+def test_a_failed_download_names_the_ways_out(folder, tmp_path):
+    result = command(
+        "pretrain", folder, "--out", tmp_path / "run", HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path)
+    )
+    assert result.returncode == 2 and re.search("weights=random.*weights=FILE", result.stderr)
+    assert "Traceback" not in result.stderr and not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("run --set epoch=3", "Did you mean 'epochs'"),
+        ("run --set epochs", "KEY=VALUE"),
+        ("run --preset paper", "Unknown preset"),
+        ("run missing", "is not a folder"),
+        ("run DATA --set device=tpu", "no device 'tpu'"),
+        ("predict DATA DATA", "is not a run folder"),
+        ("predict RUN missing.png", "does not exist"),
+        ("predict RUN DATA --out scan.png", "must name a .csv"),
+    ],
+)
+def test_a_mistake_ends_in_one_line(words, message, run, folder, monkeypatch, capsys, tmp_path):
+    places = {"RUN": str(run.folder), "DATA": str(folder)}
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["retilid", *(places.get(word, word) for word in words.split())])
+    with pytest.raises(SystemExit, match="2"):
+        main()
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line and not any(tmp_path.iterdir())
+
+
+def test_the_main_job_with_awkward_names(own_folder, quick_flags, tmp_path):
+    (own_folder / "CNV").rename(own_folder / "<img src=x> é")
+    (own_folder / "DME").rename(own_folder / '=1+"{a}"')
+    data, out = own_folder.rename(tmp_path / "<b>my {scans}"), tmp_path / "run {x}"
+    result = command("run", data, "--out", out, *quick_flags)
+    assert result.returncode == 0, result.stderr
+
+    notebooks = [nbformat.read(path, 4) for path in sorted(out.glob("notebooks/*.ipynb"))]
+    code = [cell for notebook in notebooks for cell in notebook.cells if cell.cell_type == "code"]
+    assert len(notebooks) == 5 and all(c.execution_count and "lesson" not in c.metadata.tags for c in code)
+    page = (out / "report.html").read_text("utf-8")
+    body = page[page.index("<body>") :]
+    assert re.search(r"<h1>Accuracy .*95% interval.* from &lt;b&gt;my {scans} \(simulated\)", body)
+    assert body.count("Plotly.newPlot") == 11 and not re.search(r"<(script|link)[^>]*(src|href)=", body)
+    assert "<img src=x>" not in body and r"\u003cimg src=x" not in body and "&lt;img src=x&gt; é" in body
+    assert str(tmp_path) not in page
+    assert pd.read_csv(out / "split.csv")["label"].str.startswith("'=").any()
+
+
+def test_the_main_job_without_labels(folder, quick_flags, tmp_path):
+    result = command("run", folder / "CNV", "--out", tmp_path, *quick_flags, NUMBA_DISABLE_JIT="1")
+    assert result.returncode == 0, result.stderr
+    assert sorted(path.name[:2] for path in tmp_path.glob("notebooks/*")) == ["02", "03", "05"]
+    assert "No accuracy: no labels" in (tmp_path / "report.html").read_text("utf-8")
+
+
+def test_papermill_stops_on_a_misspelt_parameter(tmp_path):
+    with pytest.raises(papermill.PapermillExecutionError, match="Did you mean 'epochs'"):
+        papermill.execute_notebook(
+            notebook_folder() / "03_pretraining.ipynb", None, {"epoch": 1}, cwd=tmp_path
+        )
+    assert not any(tmp_path.iterdir())
+
+
+def test_notebook_parameters_are_typed(folder):
+    _, config, out = read_job({"data": folder, "flatten": "false", "beta": "1e-3", "k": None, "other": 1})
+    assert (config.flatten, config.beta, config.encoder, out) == (False, 0.001, "resnet18", None)
+    with pytest.raises(ValueError, match="epochs must be a whole number"):
+        read_job({"epochs": "many"})
+
+
+@pytest.mark.parametrize("path", sorted(notebook_folder().glob("*.ipynb")), ids=lambda path: path.stem)
+def test_saved_notebooks_give_nbval_something_to_compare(path):
+    notebook = nbformat.read(path, 4)
+    code = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    tags = {tag for cell in code for tag in cell.metadata.get("tags", [])}
+    assert all(cell.execution_count for cell in code) and {"parameters", "nbval-check-output"} <= tags
+    assert not any(output.get("name") == "stderr" for cell in code for output in cell.outputs)
+    assert "widgets" not in notebook.metadata
+
+
+def test_the_wheel_carries_the_notebooks_and_the_report_template(tmp_path):
+    project = Path(__file__).parents[1]
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=project, check=True
+    )
+    names = zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
+    notebooks = [f"retilid/notebooks/{path.name}" for path in (project / "notebooks").glob("*.ipynb")]
+    assert {*notebooks, "retilid/batch/report.html"} <= set(names)

@@ -1,0 +1,129 @@
+import math
+
+import numpy as np
+import pytest
+import skdim
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.spatial.distance import cdist
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import retilid
+from retilid.geometry import manifolds, neighbours
+from retilid.geometry.estimators import effective_rank, fisher_rao
+
+METHODS = ["mle", "moments"]
+seeded = settings(derandomize=True, max_examples=20, deadline=None, database=None)
+clouds = st.builds(
+    lambda seed, dimensions: np.random.default_rng(seed).normal(size=(60, dimensions)),
+    st.integers(0, 10**6),
+    st.sampled_from([2, 5, 9, 40]),  # both sides of the switch from tree to matrix products
+)
+
+
+def test_hand_worked_values():
+    points = [[0], [1], [2], [4], [100]]  # the first point's neighbours lie at 1, 2 and 4
+    assert retilid.lid(points, 3)[0] == pytest.approx(2 / (math.log(4) + math.log(2)))
+    assert retilid.lid(points, 3, "moments")[0] == pytest.approx((7 / 3) / (4 - 7 / 3))
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    ("points", "dimension"),
+    [
+        (manifolds.line(3000), 1),
+        (manifolds.swiss_roll(3000), 2),
+        (manifolds.ball(3000, 3), 3),
+        (manifolds.embed(manifolds.sphere(3000, 5), 64), 5),
+    ],
+)
+def test_known_dimensions(points, dimension, method):
+    assert np.median(retilid.lid(points, 32, method)) == pytest.approx(dimension, rel=0.08)
+
+
+def test_mixture_has_each_dimension():
+    points, dimensions = manifolds.mixture(3001)
+    lids = retilid.lid(points)
+    assert [round(np.median(lids[dimensions == d])) for d in (1, 2, 3)] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("dimensions", [3, 30])
+@pytest.mark.parametrize(("method", "oracle"), [("mle", skdim.id.MLE), ("moments", skdim.id.MOM)])
+def test_agrees_with_scikit_dimension(method, oracle, dimensions):
+    points = np.random.default_rng(0).normal(size=(400, dimensions))
+    expected = oracle().fit_transform_pw(points, n_neighbors=20)
+    np.testing.assert_allclose(retilid.lid(points, 20, method), expected, rtol=1e-8)
+
+
+@seeded
+@given(clouds, st.sampled_from(METHODS), st.floats(-6, 6), st.floats(-1e4, 1e4))
+def test_scale_rotation_and_shift_change_nothing(points, method, log_scale, shift):
+    moved = (manifolds.embed(points, points.shape[1] + 3) + shift) * 10**log_scale
+    np.testing.assert_allclose(retilid.lid(moved, 8, method), retilid.lid(points, 8, method), rtol=1e-6)
+
+
+@seeded
+@given(clouds, st.sampled_from(METHODS), st.integers(1, 12))
+def test_duplicates_are_counted_not_estimated(points, method, copies):
+    points = np.concatenate([points, np.repeat(points[:1], copies, 0)])
+    with pytest.warns(UserWarning, match=f"^{copies + 1} of"):
+        lids = retilid.lid(points, 8, method)
+    assert list(np.flatnonzero(np.isnan(lids))) == [0, *range(60, 60 + copies)]
+
+
+def test_tight_clusters_in_float32_keep_their_neighbours():
+    rng = np.random.default_rng(0)
+    points = np.repeat(rng.normal(size=(2, 64)) * 100, 100, 0) + rng.normal(size=(200, 64)) * 0.01
+    r = np.sort(cdist(*[points.astype(np.float32)] * 2), 1)[:, 1:9]
+    expected = 1 / np.log(r[:, -1:] / r[:, :-1]).mean(1)
+    np.testing.assert_allclose(retilid.lid(points.astype(np.float32), 8), expected)
+
+
+def test_blocks_are_exact_and_bounded(monkeypatch):
+    class Largest(TorchDispatchMode):
+        elements = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            self.elements = max(self.elements, result.numel() if torch.is_tensor(result) else 0)
+            return result
+
+    monkeypatch.setattr(neighbours, "BLOCK_ELEMENTS", 1000)
+    points = np.random.default_rng(0).normal(size=(1500, 12))
+    with Largest() as largest:
+        lids = retilid.lid(points, 5, "moments")
+    r = np.sort(cdist(points, points), 1)[:, 1:6]
+    np.testing.assert_allclose(lids, r.mean(1) / (r[:, -1] - r.mean(1)))
+    assert 0 < largest.elements < 1500**2 / 10
+
+
+def test_tensor_in_tensor_out():
+    points = torch.randn(50, 12, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    lids = retilid.lid(points, 8)
+    assert (lids.dtype, lids.requires_grad) == (torch.float32, False)
+    np.testing.assert_allclose(lids, retilid.lid(points.detach().numpy(), 8), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("points", "options", "message"),
+    [
+        (np.eye(5), {"k": 5}, "one less than the 5 rows"),
+        (np.ones(50), {}, "shape"),
+        (np.full((50, 2), np.nan), {}, "NaN"),
+        (np.eye(50), {"method": "moment"}, "Did you mean 'moments'"),
+    ],
+)
+def test_bad_input_is_named(points, options, message):
+    with pytest.raises(retilid.RetilidError, match=message):
+        retilid.lid(points, **options)
+
+
+def test_fisher_rao_is_the_absolute_log_ratio():
+    assert fisher_rao(torch.tensor([math.e, 1, 1 / math.e])).tolist() == pytest.approx([1, 0, 1])
+    assert fisher_rao(torch.tensor(2.0), 8.0) == pytest.approx(math.log(4))
+
+
+def test_effective_rank_counts_equal_directions():
+    assert effective_rank(np.concatenate([np.eye(9)[:4], -np.eye(9)[:4]]) + 7) == pytest.approx(4)
+    assert effective_rank(np.ones((5, 3))) == 0

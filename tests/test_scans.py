@@ -1,0 +1,143 @@
+import io
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import retilid
+from retilid import RetilidError
+from retilid.data.images import read_scan
+from retilid.data.phantoms import lesion_mask, write_phantoms
+
+
+def tree(root, *names):
+    """Small images that all differ."""
+    for seed, name in enumerate(names):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(np.random.default_rng(seed).integers(200, size=(40, 40), dtype=np.uint8)).save(
+            root / name, "PNG"
+        )
+    return root
+
+
+def splits(root, **settings):
+    table = retilid.load_scans(root).split(retilid.preset("fast", **settings))
+    return dict(zip(table["file"], table["split"], strict=True))
+
+
+def test_labels_patients_and_splits_come_from_paths(tmp_path):
+    names = [
+        "Test /NO/no_007_1.JPG",
+        "train/CNV/CNV-1016042-1.jpeg",
+        "train/CNV/deep/a.png",
+        "train/loose.tif",
+    ]
+    junk = [".DS_Store", "train/Thumbs.db", "__MACOSX/train/x.png", "train/CNV/._a.png", "README.txt"]
+    table = retilid.load_scans(tree(tmp_path, *names, *junk)).table
+    assert table[["file", "label", "patient", "split"]].to_numpy().tolist() == [
+        [names[0], "NO", "007", "test"],
+        [names[1], "CNV", "1016042", "train"],
+        [names[2], "CNV", "", "train"],
+        [names[3], "", "", "train"],
+    ]
+
+
+def test_an_unlabelled_folder_is_all_training_data(tmp_path):
+    assert set(splits(tree(tmp_path, "a.png", "b.png", "unlabelled/c.png")).values()) == {"train"}
+
+
+def test_val_is_the_test_set_only_when_there_is_no_other(tmp_path):
+    assert splits(tree(tmp_path, "train/A/1.png", "val/A/2.png"))["val/A/2.png"] == "test"
+    tree(tmp_path, "train/A/1.png", "val/A/2.png", "test/A/3.png")
+    assert splits(tmp_path)["val/A/2.png"] == "val"
+
+
+def test_split_is_by_patient_in_every_class_and_ignores_the_seed(scans):
+    table = scans.split(retilid.preset("demo", test_share=0.34))
+    assert table.groupby("patient")["split"].nunique().max() == 1
+    assert table[table["split"] == "test"].groupby("label")["patient"].nunique().tolist() == [2] * 4
+    assert table.equals(scans.split(retilid.preset("demo", test_share=0.34, seed=1)))
+
+
+def test_patients_and_identical_files_link_transitively(tmp_path):
+    tree(tmp_path, "CNV/CNV-1-1.png", "DME/DME-1-1.png", "DME/DME-2-2.png", "DME/DME-3-1.png")
+    shutil.copy(tmp_path / "DME/DME-1-1.png", tmp_path / "DME/DME-2-1.png")
+    assert retilid.load_scans(tmp_path).table["group"].tolist() == [0, 0, 0, 0, 1]
+    assert [file for file, split in splits(tmp_path).items() if split == "test"] == ["DME/DME-3-1.png"]
+
+
+def test_a_given_split_loses_its_leaking_training_scans(tmp_path):
+    tree(tmp_path, "train/CNV/CNV-1-1.png", "train/CNV/CNV-2-1.png", "test/CNV/CNV-1-2.png")
+    assert list(splits(tmp_path).values()) == ["test", "dropped", "train"]
+    assert list(splits(tmp_path, drop_leaks=False).values()) == ["test", "train", "train"]
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["notes.txt"], "holds no scans"),
+        (["OCT/train/A/1.png"], "directly holds train"),
+        (["train/A/1.png", "B/2.png"], "outside train, val and test"),
+        (["train/A/1.png", "test/B/2.png"], "No training scan has the label 'B'"),
+        (["test/A/1.png"], "No training scans"),
+    ],
+)
+def test_unclear_layouts_are_refused(tmp_path, names, message):
+    with pytest.raises(RetilidError, match=message):
+        splits(tree(tmp_path, *names))
+
+
+def test_lossless_forms_read_alike(tmp_path):
+    scan = np.arange(256, dtype=np.uint8).reshape(8, 32)
+    image, turned = Image.fromarray(scan), Image.Exif()
+    turned[274] = 3  # saved upside down, with a note to turn it
+    image.convert("RGB").save(tmp_path / "rgb.bmp")
+    image.convert("P").save(tmp_path / "palette.png")
+    image.rotate(180).save(tmp_path / "turned.png", exif=turned)
+    Image.fromarray(scan.astype(np.uint16) * 257).save(tmp_path / "16.png")
+    Image.fromarray((scan / 255 * 4095).round().astype(np.uint16)).save(tmp_path / "12.tif")
+    Image.fromarray((scan / 255).astype(np.float32)).save(tmp_path / "float.tif")
+    assert [path.name for path in tmp_path.iterdir() if not np.array_equal(read_scan(path), scan)] == []
+
+
+def test_every_unreadable_file_is_named(own_folder, quick):
+    (own_folder / "CNV/empty.png").touch()
+    buffer, image = io.BytesIO(), Image.open(own_folder / "CNV/CNV-1-1.png")
+    image.save(buffer, "JPEG")
+    (own_folder / "CNV/half.jpg").write_bytes(buffer.getvalue()[:2000])
+    image.save(own_folder / "CNV/volume.tif", save_all=True, append_images=[image])
+    with pytest.raises(RetilidError, match=r"3 file.*empty\.png.*half\.jpg.*volume\.tif.*2 pages"):
+        retilid.load_scans(own_folder).images(quick())
+
+
+def test_cache_is_mapped_reused_elsewhere_and_follows_the_files(own_folder, scans, quick):
+    before = sorted(own_folder.rglob("*"))
+    images = retilid.load_scans(own_folder).images(quick())
+    assert isinstance(images, np.memmap) and (images.shape, images.dtype) == ((72, 55, 128), np.uint8)
+    assert images.filename == scans.images(quick()).filename
+    assert sorted(own_folder.rglob("*")) == before
+
+    shutil.copy(own_folder / "DME/DME-2-1.png", own_folder / "CNV/CNV-1-1.png")
+    changed = retilid.load_scans(own_folder).images(quick())
+    assert not np.array_equal(changed[0], images[0]) and np.array_equal(changed[1:], images[1:])
+
+
+def test_phantoms_are_seeded_and_marked_as_simulated(tmp_path):
+    a, b, c = (
+        retilid.load_scans(write_phantoms(tmp_path / n, 4, seed))
+        for n, seed in zip("abc", [1, 1, 2], strict=True)
+    )
+    assert a.fingerprint == b.fingerprint != c.fingerprint
+    assert a.classes == ["CNV", "DME", "DRUSEN", "NORMAL"] and a.table["patient"].value_counts().eq(3).all()
+    assert "simulated" in a.title and retilid.load_scans(a.folder / "CNV").simulated
+    with pytest.raises(RetilidError, match="not empty"):
+        write_phantoms(a.folder)
+
+
+def test_masks_mark_lesions(scans):
+    for path, label in zip(scans.paths, scans.table["label"], strict=True):
+        mask, scan = lesion_mask(path), read_scan(path)
+        assert mask.shape == scan.shape and mask.any() == (label != "NORMAL")
+        if label == "DME":  # cysts are darker than the tissue just above them
+            assert scan[mask].mean() < scan[np.roll(mask, -6, 0) & ~mask].mean()
