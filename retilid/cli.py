@@ -85,7 +85,9 @@ def predict(
         print(as_csv(table), end="")
     outcomes = table["flag"].mask(table["flag"] == "", table["prediction"]).value_counts().sort_index()
     print(
-        f"{len(table):,} scans:", ", ".join(f"{n:,} {what}" for what, n in outcomes.items()), file=sys.stderr
+        f"{len(table):,} scan(s):",
+        ", ".join(f"{n:,} {what}" for what, n in outcomes.items()),
+        file=sys.stderr,
     )
     if model.data["simulated"]:
         print("This model was trained on simulated scans, and says nothing about real ones.", file=sys.stderr)

@@ -76,6 +76,10 @@ def cautions(run: Run) -> list[str]:
         )
     if len(test) and (untested := sorted(set(run.classes) - set(test["label"]))):
         notes.append(f"No test scan shows {', '.join(untested)}, so the score does not cover that.")
+    if (accuracy := run.metrics.get("val_accuracy")) is not None:
+        notes.append(
+            f"Accuracy on the val folder is {accuracy:.1%}. Choose settings by that, not by the test."
+        )
     return notes
 
 

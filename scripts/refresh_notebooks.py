@@ -13,7 +13,9 @@ NOTEBOOKS = Path(__file__).resolve().parents[1] / "notebooks"
 
 
 def main() -> None:
-    os.environ["PLOTLY_RENDERER"] = "plotly_mimetype+png"  # GitHub shows the PNG, JupyterLab the live figure
+    os.environ["PLOTLY_RENDERER"] = (
+        "plotly_mimetype+jpeg"  # GitHub shows the JPEG, JupyterLab the live figure
+    )
     with tempfile.TemporaryDirectory() as scratch:
         # Training first keeps progress bars, and the widget state behind them, out of the notebooks.
         subprocess.run([sys.executable, "-m", "retilid", "pretrain"], cwd=scratch, check=True)

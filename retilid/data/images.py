@@ -63,7 +63,7 @@ def read_scan(path: str | Path) -> np.ndarray:
             white = 2 ** int(np.ceil(deep.max())).bit_length() - 1  # 4095 for 12 bits, 1 for floats up to 1
             return (deep * (255 / max(white, 1))).round().astype(np.uint8)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise RetilidError(f"{path} ({error})".replace(f" {str(path)!r}", "")) from error
+        raise RetilidError(f"Cannot read {path}: {error}.".replace(f" {str(path)!r}", "")) from error
 
 
 def stored_shape(config: Config) -> tuple[int, int]:
@@ -89,8 +89,8 @@ def prepare_into(images: np.ndarray, paths: Sequence[Path], config: Config) -> d
 
 def check_readable(failures: dict[int, str]) -> None:
     if failures:
-        named = "; ".join(failures[row] for row in sorted(failures))
-        raise RetilidError(f"Cannot read {len(failures)} file(s): {named}. Replace or remove them.")
+        named = " ".join(failures[row] for row in sorted(failures))
+        raise RetilidError(f"Replace or remove {len(failures)} file(s). {named}")
 
 
 def cache_entry(kind: str, maker: ModuleType, *inputs: object) -> Path:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from retilid.errors import RetilidError, check_choice
-from retilid.geometry.neighbours import TREE_DIMENSIONS, neighbour_distances, tree_distances
+from retilid.geometry.neighbours import exact_distances
 
 
 def mle(r: Tensor) -> Tensor:
@@ -51,8 +51,7 @@ def lid(points: Any, k: int = 32, method: str = "mle") -> Any:
     if not x.isfinite().all():
         raise RetilidError("points hold NaN or infinity. Remove those rows first.")
 
-    search = tree_distances if x.is_cpu and x.shape[1] <= TREE_DIMENSIONS else neighbour_distances
-    r = search(x, k)
+    r = exact_distances(x, k)
     duplicated = r[:, 0] == 0
     if count := int(duplicated.sum()):
         warnings.warn(f"{count} of {len(x)} rows have an exact duplicate; their LID is NaN.", stacklevel=2)

@@ -1,38 +1,59 @@
-"""Exact distances to the nearest neighbours."""
+"""Sorted distances from each row to its k nearest others, (n, d) -> (n, k), in bounded memory.
+
+A matrix product finds neighbours quickly, but cancels badly when they are near each other and far from the
+origin. Wherever that matters, their distances are taken again by subtraction.
+"""
+
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-BLOCK_ELEMENTS = 2**22  # the largest temporary of a blocked search: 32 MB in float64
+BLOCK_ELEMENTS = 2**21  # a block of the distance matrix: 16 MB in float64, and 128 rows at least
 TREE_DIMENSIONS = 8  # up to here a k-d tree beats matrix products
 
 
-def neighbour_distances(points: Tensor, k: int, extra: Tensor | None = None) -> Tensor:
-    """Sorted distances from each row to its k nearest others: (n, d) -> (n, k), in the dtype of `points`.
+def _search(pool: Tensor, queries: int, k: int) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
+    """For each block of the first `queries` rows: the block, and its neighbours' indices, squared
+    distances and scale (the squared norm that rounding errors are relative to).
+    """
+    centred = pool - pool.mean(0)
+    norms = torch.linalg.vector_norm(centred, dim=1).square()
+    rows = max(128, BLOCK_ELEMENTS // len(pool))
+    for start in range(0, queries, rows):
+        block = slice(start, min(start + rows, queries))
+        ranks = torch.addmm(norms, centred[block], centred.T, alpha=-2)  # |x - y|^2 less |x|^2
+        ranks.diagonal(start).fill_(torch.inf)  # self goes by index, so a duplicate still counts
+        nearest = ranks.topk(k, largest=False, sorted=False)
+        yield block, nearest.indices, nearest.values + norms[block, None], norms[block, None]
 
-    The rows of `extra`, (m, d), can be neighbours but are not queried. Gradient reaches the query alone.
-    A matrix product picks the neighbours, but cancels badly, so their distances are taken again by
-    subtraction. The search works in blocks of rows, and ignores autocast.
+
+def _subtract(queries: Tensor, neighbours: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(queries - neighbours, dim=-1)
+
+
+def training_distances(points: Tensor, k: int, queue: Tensor) -> Tensor:
+    """With gradient for the query alone, outside autocast, and with no wait for the device.
+
+    The rows of `queue` can be neighbours but are not queried.
     """
     with torch.autocast(points.device.type, enabled=False):
-        pool = (points if extra is None else torch.cat([points, extra])).detach()
-        centred = pool - pool.mean(0)
-        norms = centred.square().sum(1)
-        rows = max(64, BLOCK_ELEMENTS // max(len(pool), k * pool.shape[1]))
-        distances = points.new_empty(len(points), k)
-        for start in range(0, len(points), rows):
-            block = slice(start, min(start + rows, len(points)))
-            ranks = torch.addmm(norms, centred[block], centred.T, alpha=-2)  # |x - y|^2 less |x|^2
-            ranks.diagonal(start).fill_(torch.inf)  # self goes by index, so a duplicate still counts
-            nearest = ranks.topk(k, largest=False, sorted=False).indices
-            distances[block] = torch.linalg.vector_norm(points[block, None] - pool[nearest], dim=2)
-        return distances.sort(1).values
+        pool = torch.cat([points.detach(), queue])
+        blocks = _search(pool, len(points), k)
+        parts = [_subtract(points[block, None], pool[nearest]) for block, nearest, _, _ in blocks]
+        return torch.cat(parts).sort(1).values
 
 
-def tree_distances(points: Tensor, k: int) -> Tensor:
-    """The same distances through a k-d tree, for few dimensions, on the CPU and without gradient."""
-    from scipy.spatial import KDTree
+def exact_distances(points: Tensor, k: int) -> Tensor:
+    """For analysis, on float64 points without gradient. Duplicates are at a distance of exactly 0."""
+    if points.is_cpu and points.shape[1] <= TREE_DIMENSIONS:
+        from scipy.spatial import KDTree
 
-    array = points.numpy()
-    distances, _ = KDTree(array).query(array, k + 1, workers=torch.get_num_threads())
-    return torch.from_numpy(distances[:, 1:])
+        found, _ = KDTree(points.numpy()).query(points.numpy(), k + 1, workers=torch.get_num_threads())
+        return torch.from_numpy(found[:, 1:])
+    distances = points.new_empty(len(points), k)
+    for block, nearest, squared, scale in _search(points, len(points), k):
+        distances[block] = squared.sqrt()
+        rows, columns = (squared <= 1e-6 * scale).nonzero().T  # the rest are good to nine digits
+        distances[block][rows, columns] = _subtract(points[block][rows], points[nearest[rows, columns]])
+    return distances.sort(1).values

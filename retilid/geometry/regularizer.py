@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from retilid.config import Form
 from retilid.errors import RetilidError, check_choice
 from retilid.geometry.estimators import fisher_rao, moments
-from retilid.geometry.neighbours import neighbour_distances
+from retilid.geometry.neighbours import training_distances
 
 
 class LIDRegularizer(nn.Module):
@@ -45,7 +45,7 @@ class LIDRegularizer(nn.Module):
             self.lids = y.new_empty(0)
             return y.sum() * 0
 
-        r = neighbour_distances(y, self.k, queue)
+        r = training_distances(y, self.k, queue)
         lids = moments(r, floor=1e-6 * r[:, -1].detach() + 1e-12)  # a collapsed batch reads as LID 1
         self.lids = lids.detach()
         if self.form == "rms":  # unlike sqrt, a norm has a finite gradient at 0

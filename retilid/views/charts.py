@@ -22,8 +22,9 @@ def cloud(points: np.ndarray, lids: np.ndarray, title: str) -> go.Figure:
     """Points in three coordinates, coloured by LID."""
     x, y, z = points.T.astype(np.float32)
     trace = go.Scatter3d(x=x, y=y, z=z, mode="markers", marker={"size": 2, **_shaded(lids, "LID")})
-    scene = {"aspectmode": "data", "camera_eye": {"x": 0.3, "y": -2.3, "z": 0.7}}
-    return finish(go.Figure(trace), title, 420, scene=scene, margin_b=0)
+    scene = {"aspectmode": "data", "camera_eye": {"x": 0.2, "y": -2.4, "z": 0.6}}
+    scene |= {f"{axis}axis_visible": False for axis in "xyz"}
+    return finish(go.Figure(trace), title, 340, scene=scene, margin_b=0)
 
 
 def scatter(table: pd.DataFrame, colour: str, title: str) -> go.Figure:
