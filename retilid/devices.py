@@ -3,7 +3,7 @@
 import ctypes
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 
 import torch
@@ -14,7 +14,10 @@ from retilid.errors import RetilidError
 
 def pick_device(name: str = "auto") -> torch.device:
     """The named device; "auto" takes CUDA, then MPS, then the CPU."""
-    present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    gpus = (
+        torch.cuda.device_count() if torch.cuda.is_available() else 0
+    )  # an old driver counts but cannot run
+    present = [f"cuda:{index}" for index in range(gpus)]
     present = ["cuda"] * bool(present) + present + ["mps"] * torch.backends.mps.is_available() + ["cpu"]
     if name != "auto" and name not in present:
         raise RetilidError(
@@ -35,6 +38,11 @@ def has_bfloat16(device: torch.device) -> bool:
 def mixed_precision(device: torch.device, config: Config) -> torch.autocast:
     """The context for a network's forward pass in training. Views and losses stay outside it."""
     return torch.autocast(device.type, torch.bfloat16, config.precision == "auto" and has_bfloat16(device))
+
+
+def cudnn_settings(autotune: bool) -> AbstractContextManager[None]:
+    """Make float32 convolutions true float32, not TF32. Autotuning pays when one shape repeats many times."""
+    return torch.backends.cudnn.flags(enabled=True, benchmark=autotune, allow_tf32=False)
 
 
 @contextmanager

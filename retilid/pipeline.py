@@ -51,7 +51,8 @@ def pretrain(
         _record(folder, scans, split, config)
         _train_encoder(folder, objective, images, split, config)
     run = Run.open(folder, config.device)
-    if evaluate and not (folder / runs.METRICS).exists():
+    results = [runs.METRICS, runs.CLASSIFIER] if run.classes else [runs.METRICS]
+    if evaluate and not all((folder / name).exists() for name in results):
         write_json(_evaluate(run, scans) | {"simulated": scans.simulated}, folder / runs.METRICS)
     return run
 
@@ -114,9 +115,12 @@ def _record(folder: Path, scans: Scans, split: pd.DataFrame, config: Config) -> 
 def _train_encoder(
     folder: Path, objective: Pretraining, images: np.ndarray, split: pd.DataFrame, config: Config
 ) -> None:
+    # Identical files are encoded once, or rounding would hide them from LID's count of duplicates.
+    distinct, copy_of = np.flatnonzero(~split["digest"].duplicated()), pd.factorize(split["digest"])[0]
+
     def save_features(stage: str) -> None:
         if not (path := folder / runs.FEATURES.format(stage)).exists():
-            write_array(infer(objective.encoder, images, np.arange(len(images)), config), path)
+            write_array(infer(objective.encoder, images, distinct, config)[copy_of], path)
 
     save_features("untrained")
     feed = Feed(images, np.flatnonzero(split["split"] == "train"), pick_device(config.device))

@@ -68,7 +68,9 @@ def cautions(run: Run) -> list[str]:
         notes.append("The scans are simulated. These figures say nothing about real patients.")
     if leaks := int(split["leak"].sum()):
         fate = "were left out" if run.config.drop_leaks else "were kept, so the score may be optimistic"
-        notes.append(f"{leaks:,} training scans share a patient or file with held-out scans, and {fate}.")
+        notes.append(
+            f"{leaks:,} training or val scans share a patient or file with held-out ones, and {fate}."
+        )
     if len(test) and (unknown := int(split["patient"].eq("").sum())):
         notes.append(
             f"The patient is unknown for {unknown:,} scans. One eye may be in both training and test sets, "

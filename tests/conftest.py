@@ -35,7 +35,7 @@ def quick_flags():
 @pytest.fixture(scope="session")
 def folder(tmp_path_factory):
     """72 simulated scans of 24 patients. Tests that change them take `own_folder`."""
-    return write_phantoms(tmp_path_factory.mktemp("data") / "eyes", patients=24, seed=5)
+    return write_phantoms(tmp_path_factory.mktemp("data") / "eyes", patients=24)
 
 
 @pytest.fixture

@@ -46,6 +46,13 @@ def test_a_perfect_score_on_ten_patients_is_uncertain():
     assert result["balanced_accuracy"] == 1 and result["per_class"]["c"]["sensitivity"] is None
 
 
+def test_one_patient_gives_a_wide_interval():
+    low, high = Scorer(np.ones(3, int), np.zeros(3), ["a", "b"]).overall(np.array([1, 0, 0]))[
+        "accuracy_interval"
+    ]
+    assert low < 0.01 and high > 0.95
+
+
 @pytest.mark.parametrize("classes", [2, 4])
 def test_probe_as_one_layer_gives_scikit_learns_probabilities(classes):
     rng = np.random.default_rng(0)

@@ -10,6 +10,7 @@ import pandas as pd
 import papermill
 import pytest
 
+import retilid
 from retilid.batch.execute import notebook_folder
 from retilid.batch.parameters import read_job
 from retilid.cli import main
@@ -104,11 +105,23 @@ def test_papermill_stops_on_a_misspelt_parameter(tmp_path):
     assert not any(tmp_path.iterdir())
 
 
-def test_notebook_parameters_are_typed(folder):
-    _, config, out = read_job({"data": folder, "flatten": "false", "beta": "1e-3", "k": None, "other": 1})
-    assert (config.flatten, config.beta, config.encoder, out) == (False, 0.001, "resnet18", None)
+def job_after(*cells):
+    namespace = {"In": cells}
+    for cell in cells:
+        exec(cell, namespace)
+    return read_job(namespace)
+
+
+def test_notebook_parameters_come_from_the_latest_cell_and_are_checked(folder):
+    declared = f"# Parameters:\ndata = {str(folder)!r}\nflatten = 'false'\nk = None\nbeta = 1"
+    _, config, out = job_after(
+        "# Parameters:\nheight = 64", declared, "# Parameters\nbeta = '1e-3'", "width = 5"
+    )
+    assert (config, out) == (retilid.preset("fast", flatten=False, beta=0.001), None)
     with pytest.raises(ValueError, match="epochs must be a whole number"):
-        read_job({"epochs": "many"})
+        job_after("# Parameters:\nepochs = 'many'")
+    with pytest.raises(ValueError, match="Did you mean 'beta'"):
+        job_after("# Parameters:\nbetta = 0")
 
 
 @pytest.mark.parametrize("path", sorted(notebook_folder().glob("*.ipynb")), ids=lambda path: path.stem)

@@ -49,7 +49,7 @@ def test_network_gradients(quick):
         y = model.encoder(views.to(device))
         (nt_xent(model.method.projector(y), 0.1) - 0.1 * model.regularizer(y)).backward()
         gradients.append(torch.cat([weight.grad.flatten().cpu() for weight in model.parameters()]))
-    assert torch.cosine_similarity(*gradients, dim=0) > 0.99  # cuDNN may convolve in TF32
+    assert torch.cosine_similarity(*gradients, dim=0) > 0.99  # outside the loop, cuDNN may convolve in TF32
 
 
 @pytest.mark.parametrize("policy", augment.POLICIES.values())

@@ -119,6 +119,16 @@ def test_unlabelled_scans_give_an_encoder_under_runs(folder, quick, tmp_path, mo
         run.predict(folder)
 
 
+def test_identical_files_get_identical_features(folder, quick, tmp_path):
+    (tmp_path / "data").mkdir()
+    files = sorted(folder.glob("CNV/*.png"))[:16]
+    for index, path in enumerate([*files, files[0]]):  # the copy falls alone into a second batch
+        shutil.copy(path, tmp_path / f"data/{index:02}.png")
+    features = retilid.pretrain(tmp_path / "data", quick(), tmp_path / "run").features()
+    with pytest.warns(UserWarning, match="2 of 17"):
+        retilid.lid(features, 8)
+
+
 def test_a_newer_format_is_refused(run, tmp_path):
     record = json.loads((run.folder / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(record | {"format": 99}))

@@ -73,6 +73,17 @@ def test_a_given_split_loses_its_leaking_training_scans(tmp_path):
     assert list(splits(tmp_path, drop_leaks=False).values()) == ["test", "train", "train"]
 
 
+def test_val_loses_the_patients_of_the_test_set(tmp_path):
+    tree(
+        tmp_path,
+        "test/CNV/CNV-1-1.png",
+        "train/CNV/CNV-2-1.png",
+        "val/CNV/CNV-1-2.png",
+        "val/CNV/CNV-3-1.png",
+    )
+    assert list(splits(tmp_path).values()) == ["test", "train", "dropped", "val"]
+
+
 @pytest.mark.parametrize(
     ("names", "message"),
     [
@@ -131,6 +142,7 @@ def test_phantoms_are_seeded_and_marked_as_simulated(tmp_path):
     assert a.fingerprint == b.fingerprint != c.fingerprint
     assert a.classes == ["CNV", "DME", "DRUSEN", "NORMAL"] and a.table["patient"].value_counts().eq(3).all()
     assert "simulated" in a.title and retilid.load_scans(a.folder / "CNV").simulated
+    assert retilid.load_scans(tmp_path).simulated and not set(a.table["patient"]) & set(c.table["patient"])
     with pytest.raises(RetilidError, match="not empty"):
         write_phantoms(a.folder)
 

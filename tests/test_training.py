@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import retilid
 from retilid import RetilidError
+from retilid.devices import pick_device
 from retilid.methods.encoders import starting_encoder
 from retilid.methods.simclr import nt_xent
 from retilid.training import loop
@@ -131,3 +132,15 @@ def test_local_colour_weights_load_into_one_channel(tmp_path):
     torch.testing.assert_close(encoder(views), expected, rtol=1e-3, atol=1e-5)
     with pytest.raises(RetilidError, match="does not hold timm weights for resnet50"):
         starting_encoder(retilid.preset("fast", encoder="resnet50", weights=tmp_path / "w.safetensors"))
+
+
+def test_incomplete_weights_are_refused(tmp_path):
+    save_file({"conv1.weight": torch.ones(64, 3, 7, 7)}, tmp_path / "w.safetensors")
+    with pytest.raises(RetilidError, match="does not hold timm weights"):
+        starting_encoder(retilid.preset("fast", weights=tmp_path / "w.safetensors"))
+
+
+def test_a_gpu_that_cannot_run_is_passed_over(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert pick_device().type != "cuda"

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.special import betaincinv
 from sklearn.metrics import average_precision_score, precision_recall_curve, roc_auc_score, roc_curve
 
 RESAMPLES = 1000
@@ -41,9 +42,10 @@ def _interval(resampled: np.ndarray, patients: int) -> list[float] | None:
     if np.isnan(resampled).all():
         return None
     low, high = np.nanpercentile(resampled, [2.5, 97.5])
-    if low == 1 or high == 0:  # all right or all wrong leaves no spread: take the exact binomial bound
-        bound = 0.025 ** (1 / patients)
-        return [bound, 1.0] if low == 1 else [0.0, 1 - bound]
+    if high - low < 1e-6:  # patients who all score alike leave no spread: take Clopper and Pearson's interval
+        right, wrong = low * patients, (1 - low) * patients
+        low = betaincinv(right, wrong + 1, 0.025) if right else 0
+        high = betaincinv(right + 1, wrong, 0.975) if wrong else 1
     return [float(low), float(high)]
 
 

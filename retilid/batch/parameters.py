@@ -8,21 +8,28 @@ from typing import Any
 
 from retilid.config import SETTINGS, Config, default_preset, preset, typed
 from retilid.data.scans import Scans, load_scans
-from retilid.errors import check_choice
+from retilid.errors import RetilidError, check_choice
 
 
 def read_parameters(namespace: dict[str, Any], **kinds: Any) -> dict[str, Any]:
-    """The named variables that are set and not None, each as its kind.
+    """What the parameters cell and papermill set to anything but None, each value as its kind.
 
-    Call it in the cell after the parameters, with `globals()`: IPython keeps the previous cell's source
-    there as `_i`, which shows what papermill injected.
+    `namespace` is the notebook's `globals()`, where IPython keeps the executed cells as `In`. The
+    parameters cell opens with "# Parameters:", and the one that papermill adds after it with "# Parameters".
     """
-    if (previous := namespace.get("_i", "")).startswith("# Parameters\n"):
-        for node in ast.walk(ast.parse(previous)):
-            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and "PAPERMILL" not in node.id:
-                check_choice("parameter", node.id, kinds)
-    given = {name: namespace[name] for name in kinds if namespace.get(name) is not None}
-    return {name: typed(name, value, kinds[name]) for name, value in given.items()}
+    cells: list[str] = []
+    for cell in namespace["In"]:
+        if cell.startswith("# Parameters"):
+            cells = [cell] if cell.startswith("# Parameters:") else [*cells, cell]
+    if not cells:
+        raise RetilidError('Run the parameters cell first. Its first line must start with "# Parameters:".')
+    given = {}
+    for node in ast.walk(ast.parse("\n".join(cells))):
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and "PAPERMILL" not in node.id:
+            check_choice("parameter", node.id, kinds)
+            if (value := namespace[node.id]) is not None:
+                given[node.id] = typed(node.id, value, kinds[node.id])
+    return given
 
 
 def read_job(namespace: dict[str, Any]) -> tuple[Scans, Config, str | None]:

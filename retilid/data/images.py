@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import os
+import re
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -45,6 +46,10 @@ def list_scans(paths: str | Path | Iterable[str | Path]) -> list[Path]:
         if not found:
             raise RetilidError(f"{path} holds no scans. Give a folder of {', '.join(SUFFIXES)} files.")
         files += found
+    if garbled := [path for path in files if re.search(r"[\ud800-\udfff]", str(path))]:
+        raise RetilidError(
+            f"The name {str(garbled[0])!a} is not valid UTF-8, so no table can hold it. Rename it."
+        )
     if not files:
         raise RetilidError("No scans were given. Give at least one file or folder.")
     return files

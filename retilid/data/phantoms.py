@@ -32,7 +32,7 @@ def write_phantoms(folder: str | Path, patients: int = PATIENTS, seed: int = 0) 
         eye = simulator.Eye.draw(CLASSES[patient % len(CLASSES)], rng)
         for number in range(1, SCANS_EACH + 1):
             scan, mask = simulator.simulate(eye, rng)
-            path = folder / eye.label / f"{eye.label}-{patient + 1}-{number}.png"
+            path = folder / eye.label / f"{eye.label}-{seed * 10**6 + patient + 1}-{number}.png"
             Image.fromarray(scan).save(path, compress_level=1)
             Image.fromarray(mask).save(path.parent / ".masks" / path.name)
 

@@ -109,5 +109,6 @@ def load_scans(folder: str | Path | None = None) -> Scans:
     with ThreadPoolExecutor() as pool:
         table["digest"] = list(pool.map(_digest, paths))
     table["group"] = link_groups(table["patient"], table["digest"])
-    simulated = any((place / phantoms.NOTICE).exists() for place in [folder, *folder.parents])
+    places = {place for parent in {path.parent for path in paths} for place in [parent, *parent.parents]}
+    simulated = any((place / phantoms.NOTICE).exists() for place in places)
     return Scans(folder, table, simulated, own_data)

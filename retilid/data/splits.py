@@ -33,14 +33,15 @@ def _draw_test_groups(labelled: pd.DataFrame, share: float) -> set[int]:
 
 
 def assign_splits(table: pd.DataFrame, test_share: float, drop_leaks: bool) -> pd.DataFrame:
-    """Fill in `split` (train, val, test or dropped), and mark training scans that `leak` a held-out group."""
+    """Fill in `split` (train, val, test or dropped), and mark the scans that `leak` a held-out group."""
     split = table["split"].replace("", "train")
     if not split.eq("test").any():
         split = split.replace("val", "test")  # as in the paper, a lone val folder is the test set
     if not split.eq("test").any():
         test_groups = _draw_test_groups(table[table["label"] != ""], test_share)
         split = split.mask(table["group"].isin(test_groups), "test")
-    leak = split.eq("train") & table["group"].isin(table["group"][split != "train"])
+    rank = split.map({"train": 0, "val": 1, "test": 2})
+    leak = rank < rank.groupby(table["group"]).transform("max")  # a group belongs to its most held-out split
     table = table.assign(split=split.mask(leak & drop_leaks, "dropped"), leak=leak)
 
     trained = set(table["label"][table["split"] == "train"])

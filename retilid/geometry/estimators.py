@@ -38,6 +38,7 @@ def lid(points: Any, k: int = 32, method: str = "mle") -> Any:
 
     An array gives an array and a tensor gives a tensor, without gradient. `method` is "mle" (Eq. 2) or
     "moments" (Eq. 4). A row with an exact duplicate has no LID: it gets NaN, and a warning counts them.
+    A row whose k neighbours are all equally far gets infinity.
     """
     check_choice("method", method, ESTIMATORS)
     if isinstance(points, Tensor):

@@ -4,6 +4,8 @@ from itertools import pairwise
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from retilid.config import Config
@@ -85,7 +87,11 @@ def starting_encoder(config: Config) -> Encoder:
     file = Path(config.weights).expanduser()
     if not file.is_file():
         raise RetilidError(f"weights must be imagenet, random or a file, and there is no file {file}.")
-    try:
-        return Encoder(config.encoder, pretrained=True, pretrained_cfg_overlay={"file": str(file)})
-    except Exception as error:
+    encoder = Encoder(config.encoder)
+    try:  # strictly: timm's own loader would leave missing layers random without a word
+        state = {name: value for name, value in load_file(file).items() if not name.startswith("fc.")}
+        state["conv1.weight"] = state["conv1.weight"].sum(1, keepdim=True)  # grey feeds every colour alike
+        encoder.backbone.load_state_dict(state)
+    except (SafetensorError, KeyError, RuntimeError) as error:
         raise RetilidError(f"{file} does not hold timm weights for {config.encoder}. Check both.") from error
+    return encoder

@@ -4,11 +4,12 @@ import json
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from retilid.errors import RetilidError
 from retilid.files import atomic
 
 History = list[dict[str, float]]
@@ -32,7 +33,11 @@ def save_checkpoint(path: Path, model: nn.Module, optimizer: Optimizer, history:
 def load_checkpoint(path: Path, model: nn.Module, optimizer: Optimizer) -> History:
     """Restore both in place, and return the history of the finished epochs."""
     parts: dict[str, dict[str, Tensor]] = {}
-    for key, value in load_file(path).items():
+    try:
+        tensors = load_file(path)
+    except SafetensorError as error:
+        raise RetilidError(f"{path} is damaged. Delete it, and training starts again.") from error
+    for key, value in tensors.items():
         owner, name = key.split("/", 1)
         parts.setdefault(owner, {})[name] = value.clone()  # lets go of the file, which will be replaced
     model.load_state_dict(parts.pop("model"))

@@ -9,7 +9,7 @@ from tqdm.auto import tqdm
 
 from retilid.augment import plain_views
 from retilid.config import Config
-from retilid.devices import pick_device
+from retilid.devices import cudnn_settings, pick_device
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
@@ -50,10 +50,10 @@ def infer(
     if isinstance(model, torch.nn.Module):
         place(model, device).eval()
     size = 256 if device.type == "cuda" else 16  # a CPU is quickest while a batch fits its cache
-    outputs = [
-        model(plain_views(upload(images[rows[start : start + size]], device), config)).cpu()
-        for start in tqdm(range(0, len(rows), size), "Encoding scans", leave=False, unit="batch", delay=2)
-    ]
+    starts = tqdm(range(0, len(rows), size), "Encoding scans", leave=False, unit="batch", delay=2)
+    batches = (upload(images[rows[start : start + size]], device) for start in starts)
+    with cudnn_settings(autotune=False):
+        outputs = [model(plain_views(scans, config)).cpu() for scans in batches]
     return torch.cat(outputs).numpy()
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from retilid.devices import reusing_memory
+from retilid.devices import cudnn_settings, reusing_memory
 from retilid.errors import RetilidError
 from retilid.training.checkpoints import History, load_checkpoint, save_checkpoint
 from retilid.training.feed import Feed, place
@@ -36,6 +36,7 @@ class Recipe:
     weight_decay: float
     warmup: float = 0.0  # share of the steps
     seed: int
+    remedy: str  # the settings to change if it diverges
 
     def steps_per_epoch(self, scans: int) -> int:
         """Batches are all one size, so an epoch leaves out a different remainder each time."""
@@ -61,11 +62,9 @@ def train(objective: Objective, feed: Feed, recipe: Recipe, checkpoint: Path | N
     history = load_checkpoint(checkpoint, objective, optimizer) if checkpoint and checkpoint.exists() else []
     steps, batch_size = recipe.steps_per_epoch(len(feed)), min(recipe.batch_size, len(feed))
     rng = torch.Generator(feed.device)
-    if feed.device.type == "cuda":
-        torch.backends.cudnn.benchmark = True  # shapes never change, so the search for kernels pays
 
     bar = tqdm(None, recipe.name, recipe.epochs * steps, initial=len(history) * steps, mininterval=0.5)
-    with bar, reusing_memory(feed.device):
+    with bar, cudnn_settings(autotune=True), reusing_memory(feed.device):
         for epoch in range(len(history), recipe.epochs):
             started = time.perf_counter()
             shuffle = np.random.default_rng([recipe.seed, epoch])
@@ -106,5 +105,5 @@ def _check_finite(
         )
         raise RetilidError(
             f"{recipe.name} stopped in epoch {epoch + 1}, with non-finite {', '.join(bad)}.{kept} "
-            f"Start a new run with a learning rate below {recipe.lr:g}, a lower beta or precision=float32."
+            f"Start a new run with {recipe.remedy}, or with precision=float32."
         )

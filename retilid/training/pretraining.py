@@ -63,6 +63,7 @@ def pretraining_recipe(config: Config) -> Recipe:
         weight_decay=config.weight_decay,
         warmup=config.warmup,
         seed=config.seed,
+        remedy="a lower base_lr or beta",
     )
 
 

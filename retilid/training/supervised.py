@@ -63,6 +63,7 @@ def linear_recipe(config: Config, seed: int) -> Recipe:
         lr=0.3,
         weight_decay=1e-4,
         seed=seed,
+        remedy="more epochs of pre-training",
     )
 
 
@@ -77,6 +78,7 @@ def finetune_recipe(config: Config, seed: int, scans: int) -> Recipe:
         weight_decay=0.05,
         warmup=0.1,
         seed=seed,
+        remedy="a lower finetune_lr",
     )
     needed = math.ceil(config.finetune_steps / recipe.steps_per_epoch(scans))
     return replace(recipe, epochs=max(recipe.epochs, needed))
