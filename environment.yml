@@ -25,7 +25,7 @@ dependencies:
   - nbformat>=5.10
   - papermill>=2.6
   - plotly>=6
-  - umap-learn>=0.6
+  - umap-learn>=0.5.9
   - pip
   - pip:
       - --editable .
