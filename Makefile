@@ -26,10 +26,11 @@ notebooks: .venv/installed-dev  ## Refresh the notebooks' saved outputs; needs C
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
+# Compiling every module of torch takes longer than compiling the ones in use.
 .venv/installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --editable .
+	$(BIN)/pip install --no-compile --editable .
 	touch $@
 
 .venv/installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --editable ".[dev]"
+	$(BIN)/pip install --no-compile --editable ".[dev]"
 	touch $@ .venv/installed

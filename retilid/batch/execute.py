@@ -57,7 +57,7 @@ def _execute(source: Path, target: Path, parameters: dict[str, object]) -> None:
             parameters,
             progress_bar=False,
             resources={"metadata": {"path": str(target.parent)}},  # `cwd` would move this whole process
-            extra_arguments=["--IPKernelApp.log_level=ERROR", "--HistoryManager.enabled=False"],
+            extra_arguments=["--IPKernelApp.log_level=CRITICAL", "--HistoryManager.enabled=False"],
         )
     except papermill.PapermillExecutionError as error:
         raise RetilidError(

@@ -8,28 +8,28 @@ from typing import Any
 
 from retilid.config import SETTINGS, Config, default_preset, preset, typed
 from retilid.data.scans import Scans, load_scans
-from retilid.errors import RetilidError, check_choice
+from retilid.errors import check_choice
+
+
+def _assigned(history: list[str]) -> list[str]:
+    """Names set by the latest "# Parameters:" cell, and by the "# Parameters" cell that papermill adds."""
+    cells: list[str] = []
+    for cell in history:
+        if cell.startswith("# Parameters"):
+            cells = [cell] if cell.startswith("# Parameters:") else [*cells, cell]
+    nodes = ast.walk(ast.parse("\n".join(cells)))
+    names = [node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
+    return [name for name in names if not name.startswith("PAPERMILL_")]
 
 
 def read_parameters(namespace: dict[str, Any], **kinds: Any) -> dict[str, Any]:
-    """What the parameters cell and papermill set to anything but None, each value as its kind.
-
-    `namespace` is the notebook's `globals()`, where IPython keeps the executed cells as `In`. The
-    parameters cell opens with "# Parameters:", and the one that papermill adds after it with "# Parameters".
-    """
-    cells: list[str] = []
-    for cell in namespace["In"]:
-        if cell.startswith("# Parameters"):
-            cells = [cell] if cell.startswith("# Parameters:") else [*cells, cell]
-    if not cells:
-        raise RetilidError('Run the parameters cell first. Its first line must start with "# Parameters:".')
-    given = {}
-    for node in ast.walk(ast.parse("\n".join(cells))):
-        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and "PAPERMILL" not in node.id:
-            check_choice("parameter", node.id, kinds)
-            if (value := namespace[node.id]) is not None:
-                given[node.id] = typed(node.id, value, kinds[node.id])
-    return given
+    """The parameters that are not None, each as its kind. `namespace` is the notebook's `globals()`."""
+    names = _assigned(namespace["In"]) or list(kinds)  # nbval keeps no history of cells, and injects nothing
+    for name in names:
+        check_choice("parameter", name, kinds)
+    return {
+        name: typed(name, namespace[name], kinds[name]) for name in names if namespace.get(name) is not None
+    }
 
 
 def read_job(namespace: dict[str, Any]) -> tuple[Scans, Config, str | None]:
