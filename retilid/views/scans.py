@@ -50,7 +50,7 @@ def gallery(
             figure.add_layout_image(source=source, sizex=0.98, sizey=height, yanchor="top", **place)
             if caption:
                 figure.add_annotation(
-                    text=text(caption), showarrow=False, yanchor="bottom", font_size=12, **place
+                    text=text(caption), showarrow=False, yanchor="bottom", font_size=11, **place
                 )
         top += height
     figure.update_xaxes(visible=False, range=[0, columns]).update_yaxes(visible=False, range=[top, 0])
