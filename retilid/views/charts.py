@@ -22,7 +22,7 @@ def cloud(points: np.ndarray, lids: np.ndarray, title: str) -> go.Figure:
     """Points in three coordinates, coloured by LID."""
     x, y, z = points.T.astype(np.float32)
     trace = go.Scatter3d(x=x, y=y, z=z, mode="markers", marker={"size": 2, **_shaded(lids, "LID")})
-    scene: dict[str, Any] = {"aspectmode": "data", "camera_eye": {"x": 0.15, "y": -1.6, "z": 0.4}}
+    scene: dict[str, Any] = {"aspectmode": "data", "camera_eye": {"x": 0, "y": -1.85, "z": 0.45}}
     scene |= {f"{axis}axis_visible": False for axis in "xyz"}
     return finish(go.Figure(trace), title, 340, scene=scene, margin_b=0)
 
