@@ -14,11 +14,12 @@ from retilid.errors import RetilidError
 
 def pick_device(name: str = "auto") -> torch.device:
     """The named device; "auto" takes CUDA, then MPS, then the CPU."""
-    gpus = (
-        torch.cuda.device_count() if torch.cuda.is_available() else 0
-    )  # an old driver counts but cannot run
-    present = [f"cuda:{index}" for index in range(gpus)]
-    present = ["cuda"] * bool(present) + present + ["mps"] * torch.backends.mps.is_available() + ["cpu"]
+    present = []
+    if torch.cuda.is_available():  # an old driver counts its GPUs but cannot run them
+        present += ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    if torch.backends.mps.is_available():
+        present.append("mps")
+    present.append("cpu")
     if name != "auto" and name not in present:
         raise RetilidError(
             f"This machine has no device {name!r}. Set device to auto or {', '.join(present)}."

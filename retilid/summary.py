@@ -52,7 +52,9 @@ def controls(run: Run) -> str:
     rows = {(r["features"], r["protocol"]): r for r in run.metrics.get("table", []) if r["label_share"] == 1}
     if not rows:
         return ""
-    after, before, pixels = (percent(rows[name, "probe"]["accuracy"]) for name in list(FEATURE_NAMES)[:3])
+    after, before, pixels = (
+        percent(rows[name, "probe"]["accuracy"]) for name in ("pretrained", "untrained", "pixels")
+    )
     return (
         f"That is the delivered classifier ({PROTOCOL_NAMES[run.config.classifier]}). A linear probe scores "
         f"{after} on the pre-trained encoder, {before} before pre-training and {pixels} on raw pixels; "

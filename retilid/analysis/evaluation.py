@@ -64,11 +64,12 @@ class Evaluation:
             return named | scorer.overall(guesses) | {"accuracy_by_seed": (guesses == truth).mean(1).tolist()}
 
         table = [row("pretrained", "delivered", 1.0, len(self.train), probabilities.argmax(1)[None])]
+        predictors = list(self._predictors())
         for share in LABEL_SHARES:
             draws = {
                 seed: self.train[draw_labels(self.labels[self.train], share, seed)] for seed in PAPER_SEEDS
             }
-            for features, protocol, predict in self._predictors():
+            for features, protocol, predict in predictors:
                 # With every label, only the protocols that train a network depend on the seed.
                 seeds = PAPER_SEEDS if share < 1 or protocol in ("linear", "finetune") else PAPER_SEEDS[:1]
                 guesses = np.stack([predict(draws[seed], seed) for seed in seeds])
@@ -81,20 +82,19 @@ class Evaluation:
         if self.config.evaluation == "paper":
             yield "pretrained", "linear", partial(self._by_network, "linear")
             yield "pretrained", "finetune", partial(self._by_network, "finetune")
-        for name in ("pretrained", "untrained", "pixels"):
-            yield name, "probe", partial(self._by_features, probe, name)
-            yield name, "knn", partial(self._by_features, knn, name)
+        for name, features in (self.features | {"pixels": self._pixels()}).items():
+            yield name, "probe", partial(self._by_features, probe, features)
+            yield name, "knn", partial(self._by_features, knn, features)
+
+    def _pixels(self) -> np.ndarray:
+        block = math.ceil(math.sqrt(self.config.height * self.config.width / PIXEL_FEATURES))
+        every = np.arange(len(self.images))
+        return infer(lambda x: F.avg_pool2d(x, block).flatten(1), self.images, every, self.config)
 
     def _by_features(
-        self, rule: Callable[..., np.ndarray], name: str, rows: np.ndarray, _: int
+        self, rule: Callable[..., np.ndarray], features: np.ndarray, rows: np.ndarray, _: int
     ) -> np.ndarray:
-        if name not in self.features:
-            block = math.ceil(math.sqrt(self.config.height * self.config.width / PIXEL_FEATURES))
-            every = np.arange(len(self.images))
-            self.features[name] = infer(
-                lambda x: F.avg_pool2d(x, block).flatten(1), self.images, every, self.config
-            )
-        return rule(self.features[name][rows], self.labels[rows], self.features[name][self.test])
+        return rule(features[rows], self.labels[rows], features[self.test])
 
     def _by_network(self, protocol: str, rows: np.ndarray, seed: int) -> np.ndarray:
         classifier = self._train(protocol, rows, seed, balanced=False)  # the paper weights no class

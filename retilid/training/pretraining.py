@@ -2,7 +2,6 @@
 
 import math
 from collections import deque
-from pathlib import Path
 
 import torch
 from torch import Generator, Tensor
@@ -12,9 +11,7 @@ from retilid.geometry.estimators import effective_rank
 from retilid.geometry.regularizer import LIDRegularizer
 from retilid.methods import METHODS
 from retilid.methods.encoders import Encoder, starting_encoder
-from retilid.training.checkpoints import History
-from retilid.training.feed import Feed
-from retilid.training.loop import Objective, Recipe, train
+from retilid.training.loop import Objective, Recipe
 
 RANK_ROWS = 512  # an epoch's effective rank is that of its last so many features
 
@@ -65,8 +62,3 @@ def pretraining_recipe(config: Config) -> Recipe:
         seed=config.seed,
         remedy="a lower base_lr or beta",
     )
-
-
-def pretrain_encoder(feed: Feed, config: Config, checkpoint: Path | None = None) -> tuple[Encoder, History]:
-    objective = Pretraining(config)
-    return objective.encoder, train(objective, feed, pretraining_recipe(config), checkpoint)

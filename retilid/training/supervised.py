@@ -39,10 +39,8 @@ class Supervised(Objective):
 
     def forward(self, scans: Tensor, positions: Tensor, rng: Generator) -> dict[str, Tensor]:
         encoder = self.classifier.encoder.train(not self.frozen)  # frozen includes BatchNorm's statistics
-        policy, shape = (
-            LINEAR_POLICY if self.frozen else FINETUNE_POLICY,
-            (self.config.height, self.config.width),
-        )
+        policy = LINEAR_POLICY if self.frozen else FINETUNE_POLICY
+        shape = self.config.height, self.config.width
         features = []
         for part in scans.split(128):  # bounds the memory of Table 3's batch of 1,024
             views = random_views(part, shape, policy, rng)
