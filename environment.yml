@@ -5,6 +5,8 @@ channels:
   - nodefaults
 dependencies:
   - python>=3.11
+  - filelock>=3.13
+  - joblib>=1.5
   - numpy>=2.0
   - pandas>=2.2
   - pillow>=11
@@ -17,6 +19,10 @@ dependencies:
   - torchvision>=0.26
   - tqdm>=4.66
   - typer>=0.16
+  - charset-normalizer>=3.4
+  - openpyxl>=3.1
+  - pooch>=1.8
+  - pydicom>=3.0
   - ipykernel>=6.29
   - ipywidgets>=8.1
   - jinja2>=3.1

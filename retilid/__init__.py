@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Loaded on first use, because importing torch takes seconds.
 _HOMES = {
@@ -11,6 +11,7 @@ _HOMES = {
     "LIDRegularizer": "geometry.regularizer",
     "RetilidError": "errors",
     "Run": "runs",
+    "fit": "fitting",
     "lid": "geometry.estimators",
     "load_scans": "data.scans",
     "preset": "config",

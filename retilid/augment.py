@@ -4,6 +4,7 @@ Scans come in as (n, H, W) uint8 and views leave as (n, 1, height, width) floats
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 from torch import Generator, Tensor
 
 from retilid.config import Config
+from retilid.distributed import own_rows, processes
 
 BLUR_RADIUS = 6  # three times the largest sigma
 
@@ -36,8 +38,13 @@ def pretraining_policy(config: Config) -> Policy:
     return replace(POLICIES[config.augment], crop_scale=config.crop_scale)
 
 
+def _draw(sampler: Callable[..., Tensor], shape: tuple[int, ...], rng: Generator) -> Tensor:
+    """Drawn for the whole batch, so that a scan's views do not depend on how many processes share it."""
+    return sampler((shape[0] * processes(), *shape[1:]), generator=rng, device=rng.device)[own_rows()]
+
+
 def _uniform(low: float, high: float, shape: tuple[int, ...], rng: Generator) -> Tensor:
-    return torch.rand(shape, generator=rng, device=rng.device) * (high - low) + low
+    return _draw(torch.rand, shape, rng) * (high - low) + low
 
 
 def draw_crops(n: int, scale: float, rng: Generator) -> tuple[Tensor, Tensor]:
@@ -71,7 +78,7 @@ def _warp(x: Tensor, shape: tuple[int, int], policy: Policy, rng: Generator) -> 
 
 def jitter(x: Tensor, strength: float, rng: Generator) -> Tensor:
     """Brightness and contrast in a random order, clamped after each as in torchvision's ColorJitter."""
-    brightness, contrast = _uniform(1 - strength, 1 + strength, (2, len(x), 1, 1, 1), rng)
+    brightness, contrast = (_uniform(1 - strength, 1 + strength, (len(x), 1, 1, 1), rng) for _ in range(2))
     brightness_first = _uniform(0, 1, (len(x), 1, 1, 1), rng) < 0.5
     x = (x * torch.where(brightness_first, brightness, 1)).clamp_(0, 1)
     x = x.mean((2, 3), keepdim=True).lerp(x, contrast).clamp_(0, 1)
@@ -97,7 +104,7 @@ def random_views(scans: Tensor, shape: tuple[int, int], policy: Policy, rng: Gen
     if policy.blur:
         x = blur(x, torch.where(_uniform(0, 1, (n,), rng) < policy.blur, _uniform(0.1, 2, (n,), rng), 1e-3))
     if policy.noise:
-        noise = torch.randn(x.shape, generator=rng, device=x.device)
+        noise = _draw(torch.randn, x.shape, rng)
         x = x.addcmul_(noise, _uniform(0, policy.noise, (n, 1, 1, 1), rng)).clamp_(0, 1)
     return x
 

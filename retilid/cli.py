@@ -1,13 +1,16 @@
 """The `retilid` command. Heavy imports wait inside the commands, so that help and typos answer at once."""
 
+import json
+import os
 import sys
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from retilid.config import PRESETS, default_preset, preset
-from retilid.errors import RetilidError
+from retilid.config import PRESETS, Config, default_preset, preset
+from retilid.errors import RetilidError, explained
 
 if TYPE_CHECKING:
     from retilid.runs import Run
@@ -20,7 +23,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Data = Annotated[Path | None, typer.Argument(help="A folder of scans. Without one: simulated phantoms.")]
+Data = Annotated[
+    str | None,
+    typer.Argument(
+        help="A folder of scans, an OCTMNIST file, kermany or octmnist. Default: simulated scans."
+    ),
+]
 Out = Annotated[Path | None, typer.Option(help="The run folder. Without one: a folder under runs/.")]
 Preset = Annotated[
     str | None, typer.Option("--preset", help=f"{', '.join(PRESETS)}. Default: fast with DATA, demo without.")
@@ -28,69 +36,142 @@ Preset = Annotated[
 Settings = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting. May be repeated.")
 ]
+Labels = Annotated[
+    Path | None,
+    typer.Option(help="A CSV or xlsx table: file, label, and optionally slice, patient and split."),
+]
+Folder = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
+Moved = Annotated[str | None, typer.Option(help="Where the run's scans are, if they have moved.")]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")]
 
 
-def _pretrain(data: Path | None, out: Path | None, name: str | None, settings: list[str] | None) -> "Run":
+def _config(data: str | None, name: str | None, settings: list[str] | None) -> Config:
     changes = {}
     for setting in settings or []:
         key, equals, value = setting.partition("=")
         if not equals:
             raise RetilidError(f"--set takes KEY=VALUE, as in epochs=20, not {setting!r}.")
         changes[key.strip()] = value.strip()
-    config = preset(name or default_preset(data is not None), **changes)
+    return preset(name or default_preset(data is not None), **changes)
 
-    from retilid import pipeline, summary
 
-    result = pipeline.pretrain(data, config, out)
+def _announce(result: "Run") -> None:
+    from retilid import summary
+
     lines = [summary.headline(result), summary.controls(result), *summary.cautions(result)]
     print(*filter(None, lines), f"Run folder: {result.folder}", sep="\n", flush=True)
+
+
+def _pretrain(data: str | None, labels: Path | None, config: Config, out: Path | None) -> "Run":
+    from retilid import distributed, pipeline
+    from retilid.data.scans import load_scans
+
+    result = pipeline.pretrain(load_scans(data, labels), config, out)
+    if not distributed.is_leader():
+        raise typer.Exit
+    os.environ.pop("WORLD_SIZE", None)  # the notebooks' kernels are no part of a torchrun job
+    _announce(result)
     return result
 
 
 @app.command()
-def run(data: Data = None, out: Out = None, name: Preset = None, settings: Settings = None) -> None:
+def run(
+    data: Data = None, out: Out = None, labels: Labels = None, name: Preset = None, settings: Settings = None
+) -> None:
     """Pre-train, evaluate, execute notebooks 02 to 06 and write report.html."""
-    result = _pretrain(data, out, name, settings)
-
-    from retilid.batch.report import write_report
-
-    print(f"Report: {write_report(result, data)}")
+    result = _pretrain(data, labels, _config(data, name, settings), out)
+    report(result.folder, data, result.config.device)
 
 
 @app.command()
-def pretrain(data: Data = None, out: Out = None, name: Preset = None, settings: Settings = None) -> None:
-    """Pre-train and evaluate, without notebooks or a report."""
-    _pretrain(data, out, name, settings)
+def pretrain(
+    data: Data = None, out: Out = None, labels: Labels = None, name: Preset = None, settings: Settings = None
+) -> None:
+    """Pre-train and evaluate, without notebooks or a report. Also runs under `torchrun -m retilid`."""
+    _pretrain(data, labels, _config(data, name, settings), out)
+
+
+@app.command()
+def inspect(
+    data: Data = None,
+    labels: Labels = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print JSON, which names every scan found.")
+    ] = False,
+    name: Preset = None,
+    settings: Settings = None,
+) -> None:
+    """Count the scans, and look for duplicates, leaks and shortcuts, without training."""
+    config = _config(data, name, settings)
+
+    from retilid.data import audit
+    from retilid.data.scans import load_scans
+    from retilid.data.splits import assign_splits
+
+    scans = load_scans(data, labels)
+    split = assign_splits(scans.table, config.test_share, config.drop_leaks)
+    found = audit.audit(split)
+    if as_json:
+        print(json.dumps({"name": scans.title} | found, indent=2))
+    else:
+        tables = audit.counts(split).to_string(), audit.sizes(split).to_string()
+        print(scans, *tables, "\n".join(audit.findings(found)), sep="\n\n")
+
+
+@app.command()
+def fit(folder: Folder, labels: Labels = None, data: Moved = None, device: Device = "auto") -> None:
+    """Train a run's classifier anew from its pre-trained encoder. The table is the whole set of labels."""
+    from retilid import fitting
+    from retilid.runs import Run
+
+    _announce(fitting.fit(Run.open(folder, device), labels, data))
+    print("For a report on this classifier, run `retilid report` on that folder.")
+
+
+@app.command()
+def report(folder: Folder, data: Moved = None, device: Device = "auto") -> None:
+    """Execute notebooks 02 to 06 on a finished run and write its report.html."""
+    from retilid.batch.report import write_report
+    from retilid.runs import Run
+
+    print(f"Report: {write_report(Run.open(folder, device), data)}")
 
 
 @app.command()
 def predict(
-    run: Annotated[Path, typer.Argument(help="A finished run folder.")],
+    folder: Folder,
     paths: Annotated[list[Path], typer.Argument(help="Scans, or folders of them.")],
     out: Annotated[Path | None, typer.Option(help="The .csv file to write. Without one: the screen.")] = None,
-    device: Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")] = "auto",
+    by: Annotated[str, typer.Option(help="One row for each scan, volume, patient or folder.")] = "scan",
+    device: Device = "auto",
 ) -> None:
     """Classify scans with a run's classifier."""
     if out and out.suffix.lower() != ".csv":
         raise RetilidError(f"--out must name a .csv file, not {out}.")
 
+    from retilid import runs, summary
     from retilid.files import as_csv, write_csv
-    from retilid.runs import Run
 
-    model = Run.open(run, device)
-    table = model.predict(paths)
+    if out and out.name in runs.TABLES and (out.parent / runs.CONFIG).exists():
+        raise RetilidError(f"{out} belongs to a run. Give --out another name.")
+    model = runs.Run.open(folder, device)
+    table = model.predict(paths, by)
     if out:
         write_csv(table, out)
     else:
         print(as_csv(table), end="")
-    outcomes = table["flag"].mask(table["flag"] == "", table["prediction"]).value_counts().sort_index()
-    print(
-        f"{len(table):,} scan(s):",
-        ", ".join(f"{n:,} {what}" for what, n in outcomes.items()),
-        file=sys.stderr,
-    )
-    if model.data["simulated"]:
-        print("This model was trained on simulated scans, and says nothing about real ones.", file=sys.stderr)
+    print(*summary.predicted(model, table, by), sep="\n", file=sys.stderr)
+
+
+@app.command()
+def export(
+    folder: Folder,
+    file: Annotated[Path, typer.Argument(help="A new .safetensors (the encoder) or .onnx (the classifier).")],
+) -> None:
+    """Save the encoder as a plain timm state dict, or the classifier as ONNX."""
+    from retilid.runs import Run
+
+    print(f"Wrote {Run.open(folder, 'cpu').export(file)}")
 
 
 @app.command()
@@ -106,8 +187,17 @@ def simulate(
 
 
 def main() -> None:
+    warnings.filterwarnings(
+        "ignore", module="PIL|pydicom|openpyxl"
+    )  # what matters in a file becomes an error
     try:
         app()
-    except (RetilidError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+    except SystemExit as stop:
+        if stop.code == 130:  # how typer passes on Ctrl-C
+            print("\nStopped. Repeat the command to resume.", file=sys.stderr)
+        raise
+    except Exception as error:
+        if (line := explained(error)) is None:
+            raise
+        print(f"Error: {line}", file=sys.stderr)
         sys.exit(2)

@@ -1,6 +1,7 @@
 """Choosing a device, and the precision and memory handling that suit it."""
 
 import ctypes
+import os
 import platform
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -9,6 +10,7 @@ from functools import cache
 import torch
 
 from retilid.config import Config
+from retilid.distributed import launched
 from retilid.errors import RetilidError
 
 
@@ -24,7 +26,17 @@ def pick_device(name: str = "auto") -> torch.device:
         raise RetilidError(
             f"This machine has no device {name!r}. Set device to auto or {', '.join(present)}."
         )
-    return torch.device(present[0] if name == "auto" else name)
+    device = torch.device(present[0] if name == "auto" else name)
+    if device.type == "cuda" and launched() > 1:  # under torchrun, each process takes a GPU of its own
+        device = _own_gpu(present)
+    return device
+
+
+def _own_gpu(present: list[str]) -> torch.device:
+    if (name := f"cuda:{os.environ.get('LOCAL_RANK', 0)}") not in present:
+        raise RetilidError(f"This machine has no {name}. Start one process a GPU, or set device=cpu.")
+    torch.cuda.set_device(name)
+    return torch.device(name)
 
 
 @cache

@@ -1,9 +1,11 @@
 """Writing files so that a crash or a spreadsheet cannot spoil them."""
 
 import json
+import math
 import os
+import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,19 +13,35 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from retilid.errors import RetilidError
+
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yield a temporary path that replaces `path` only once it is written in full."""
+    """Yield a temporary path, for a file or folder, that replaces `path` only once it is written in full."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".partial-{uuid.uuid4().hex[:8]}-{path.name}")
     try:
         yield partial
-        with partial.open("r+b") as file:
-            os.fsync(file.fileno())
+        if partial.is_file():
+            with partial.open("r+b") as file:
+                os.fsync(file.fileno())
         partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        remove(partial)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def remove_partials(folder: Path, name: str = "*") -> None:
+    """Clear what `atomic` left when its process was killed."""
+    for partial in folder.glob(f".partial-*-{name}"):
+        remove(partial)
 
 
 def write_text(text: str, path: Path) -> None:
@@ -35,9 +53,18 @@ def write_json(value: Any, path: Path) -> None:
     write_text(json.dumps(value, indent=2, allow_nan=False) + "\n", path)
 
 
+def save_rows(rows: Iterable[np.ndarray], shape: tuple[int, ...], kind: Any, path: Path) -> None:
+    """A .npy file by plain writes, which report a full disk. Through a memory map it would be a crash."""
+    with path.open("wb") as file:
+        header = {"descr": np.dtype(kind).str, "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(file, header)
+        if sum(file.write(row.tobytes()) for row in rows) != math.prod(shape) * np.dtype(kind).itemsize:
+            raise RetilidError("The data changed while they were being read. Repeat the command.")
+
+
 def write_array(array: np.ndarray, path: Path) -> None:
     with atomic(path) as partial:
-        np.save(partial, array)
+        save_rows(array, array.shape, array.dtype, partial)
 
 
 def as_csv(table: pd.DataFrame) -> str:

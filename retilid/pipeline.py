@@ -1,29 +1,24 @@
 """The main job without notebooks: fill a run folder, or take up one that was begun."""
 
-import hashlib
-from dataclasses import asdict
-from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from retilid import __version__, runs
-from retilid.analysis.evaluation import Evaluation
+from retilid import distributed, fitting, records, runs
 from retilid.config import Config, default_preset, preset
+from retilid.data.catalogue import check_readable
 from retilid.data.scans import Scans, load_scans
 from retilid.devices import pick_device
 from retilid.errors import RetilidError
-from retilid.files import write_array, write_csv, write_json
+from retilid.files import write_array, write_csv
 from retilid.runs import Run
-from retilid.training.checkpoints import save_tensors
+from retilid.training.checkpoints import History, save_tensors
 from retilid.training.feed import Feed, infer
 from retilid.training.loop import train
 from retilid.training.pretraining import Pretraining, pretraining_recipe
 
 CHECKPOINT = "checkpoint.safetensors"
-LIBRARIES = ("numpy", "pillow", "scikit-learn", "scipy", "timm", "torch")
 
 
 def pretrain(
@@ -36,116 +31,71 @@ def pretrain(
     """Pre-train an encoder on the training scans; then, if there are labels, fit and score a classifier.
 
     A finished run in `out` is reused, an unfinished one resumes, and one with other settings or data is
-    refused. Without `out`, the run goes under runs/, named after the data and the settings.
+    refused. Without `out`, the run goes under runs/, named after the data and the settings. Under torchrun,
+    every process pre-trains and the first does the rest.
     """
     scans = scans if isinstance(scans, Scans) else load_scans(scans)
     config = config or preset(default_preset(scans.own_data))
-    pick_device(config.device)
-    split = _checked_split(scans, config)
-    folder = Path(out).expanduser() if out else _default_folder(scans, config)
-    _check_folder(folder, scans, config)
+    device = pick_device(config.device)
+    check_readable(scans.table)
+    folder = records.run_folder(scans, config, out)
+    _check_task(records.current_split(scans, config, folder), config)
 
     if not (folder / runs.ENCODER).exists():
-        # Unreadable scans and a failed download stop the job here, before the folder is tied to its settings.
+        # A failed download stops the job here, before the folder is tied to its settings.
         images, objective = scans.images(config), Pretraining(config)
-        _record(folder, scans, split, config)
-        _train_encoder(folder, objective, images, split, config)
-    run = Run.open(folder, config.device)
-    results = [runs.METRICS, runs.CLASSIFIER] if run.classes else [runs.METRICS]
-    if evaluate and not all((folder / name).exists() for name in results):
-        write_json(_evaluate(run, scans) | {"simulated": scans.simulated}, folder / runs.METRICS)
-    return run
+        if distributed.is_leader():
+            with records.locked(folder):
+                _lead(folder, scans, objective, images, config)
+        else:
+            with distributed.together(device):
+                _train(Run.open(folder, config.device), objective, images)
+    if evaluate and distributed.is_leader() and not Run.open(folder).finished:
+        with records.locked(folder):
+            if not (run := Run.open(folder, config.device)).finished:
+                split = records.current_split(scans, config, folder)
+                fitting.deliver(run, scans, split, run.data.get("labelling"))
+    return Run.open(folder, config.device)
 
 
-def _identity(config: Config) -> dict[str, Any]:
-    return {name: value for name, value in asdict(config).items() if name != "device"}
-
-
-def _default_folder(scans: Scans, config: Config) -> Path:
-    key = hashlib.sha256(repr((scans.fingerprint, _identity(config))).encode()).hexdigest()
-    return Path("runs", f"{scans.name}-{config.method}-{config.encoder}-{key[:8]}")
-
-
-def _checked_split(scans: Scans, config: Config) -> pd.DataFrame:
-    if len(scans.classes) == 1:
-        raise RetilidError(
-            f"{scans.classes[0]!r} is the only class folder. Add another, or give it as unlabelled data."
-        )
-    split = scans.split(config)
-    count = int(split["split"].eq("train").sum())
-    if count < 2 or config.k >= 2 * count:
+def _check_task(split: pd.DataFrame, config: Config) -> None:
+    fitting.check_classes(split)
+    count, processes = int(split["pretraining"].eq("train").sum()), distributed.launched()
+    if config.k >= 2 * (count - count % processes):
         raise RetilidError(
             f"{count} training scan(s) cannot supply k={config.k} neighbours. Add scans or lower k."
         )
-    return split
-
-
-def _check_folder(folder: Path, scans: Scans, config: Config) -> None:
-    """Refuse anything but a new folder or this very run."""
-    if not (folder / runs.CONFIG).exists():
-        if folder.exists() and (folder.is_file() or any(p.name[0] != "." for p in folder.iterdir())):
-            raise RetilidError(f"{folder} is in use and is not a run. Choose a new or empty folder.")
-        return
-    run = Run.open(folder)
-    there, here = _identity(run.config), _identity(config)
-    differences = [f"{name}={there[name]}, not {here[name]}" for name in here if here[name] != there[name]]
-    if run.data["fingerprint"] != scans.fingerprint:
-        differences.insert(
-            0, f"other data ({len(run.split)} scans of {run.data['name']}; names or contents differ)"
+    if config.batch_size % processes:
+        raise RetilidError(
+            f"{processes} processes cannot share batch_size={config.batch_size} evenly. Change one of them."
         )
-    if differences:
-        raise RetilidError(f"{folder} holds a run with {'; '.join(differences)}. Choose another folder.")
 
 
-def _record(folder: Path, scans: Scans, split: pd.DataFrame, config: Config) -> None:
-    data = {
-        "name": scans.title,
-        "folder": str(scans.folder) if scans.own_data else None,
-        "fingerprint": scans.fingerprint,
-        "classes": scans.classes,
-        "simulated": scans.simulated,
-    }
-    versions = {"retilid": __version__} | {name: version(name) for name in LIBRARIES}
-    record = {"format": runs.FORMAT, "settings": _identity(config), "data": data, "versions": versions}
-    write_json(record, folder / runs.CONFIG)
-    columns = ["file", "slice", "label", "patient", "split", "group", "leak"]
-    write_csv(split.assign(slice="")[columns], folder / runs.SPLIT)
+def _train(run: Run, objective: Pretraining, images: np.ndarray) -> History:
+    rows = np.flatnonzero(run.split["pretraining"] == "train")
+    feed = Feed(images, rows, pick_device(run.config.device))
+    return train(objective, feed, pretraining_recipe(run.config), run.folder / CHECKPOINT)
 
 
-def _train_encoder(
-    folder: Path, objective: Pretraining, images: np.ndarray, split: pd.DataFrame, config: Config
-) -> None:
+def _lead(folder: Path, scans: Scans, objective: Pretraining, images: np.ndarray, config: Config) -> None:
+    """Pre-train, and write all that belongs to that stage."""
+    split = records.current_split(scans, config, folder)  # again, as the folder was not locked the first time
+    if (folder / runs.ENCODER).exists():
+        return
+    if not (folder / runs.SPLIT).exists():
+        records.write_record(folder, scans, split, config, scans.labelling)
     # Identical files are encoded once, or rounding would hide them from LID's count of duplicates.
-    distinct, copy_of = np.flatnonzero(~split["digest"].duplicated()), pd.factorize(split["digest"])[0]
+    contents = split["digest"] + split["slice"]
+    distinct, copy_of = np.flatnonzero(~contents.duplicated()), pd.factorize(contents)[0]
 
     def save_features(stage: str) -> None:
         if not (path := folder / runs.FEATURES.format(stage)).exists():
             write_array(infer(objective.encoder, images, distinct, config)[copy_of], path)
 
     save_features("untrained")
-    feed = Feed(images, np.flatnonzero(split["split"] == "train"), pick_device(config.device))
-    history = train(objective, feed, pretraining_recipe(config), folder / CHECKPOINT)
+    with distributed.together(pick_device(config.device)):
+        history = _train(Run.open(folder, config.device), objective, images)
     write_csv(pd.DataFrame(history), folder / runs.HISTORY)
     save_features("pretrained")
     save_tensors(objective.encoder.state_dict(), folder / runs.ENCODER)  # last, as it marks the stage done
     (folder / CHECKPOINT).unlink()
-
-
-def _evaluate(run: Run, scans: Scans) -> dict[str, Any]:
-    """Save the classifier and its test predictions, and return the metrics."""
-    metrics: dict[str, Any] = {"accuracy": None}
-    if not run.classes:
-        return metrics
-    images, features = scans.images(run.config), {s: run.features(s) for s in ("pretrained", "untrained")}
-    evaluation = Evaluation(run.encoder, features, images, run.split, run.classes, run.config)
-    if not (run.folder / runs.CLASSIFIER).exists():
-        save_tensors(evaluation.classifier().state_dict(), run.folder / runs.CLASSIFIER)
-    if len(evaluation.test):
-        table = run.tabulate(infer(run.classifier, images, evaluation.test, run.config))
-        names = run.split[["file", "slice", "label"]].iloc[evaluation.test].reset_index(drop=True)
-        write_csv(names.join(table), run.folder / runs.PREDICTIONS)
-        metrics |= evaluation.score(table.drop(columns="prediction").to_numpy())
-    if len(evaluation.val):
-        guesses = infer(run.classifier, images, evaluation.val, run.config).argmax(1)
-        metrics["val_accuracy"] = float(np.mean(guesses == evaluation.labels[evaluation.val]))
-    return metrics

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,23 +12,35 @@ import numpy as np
 import pandas as pd
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from scipy.special import softmax
 from torch import nn
 
+from retilid.analysis.familiarity import Familiar
 from retilid.analysis.feature_space import survey
 from retilid.analysis.gradcam import Explanation, explain
+from retilid.analysis.predictions import POOLS, classify, pool
 from retilid.config import Config
-from retilid.data.images import check_readable, list_scans, prepare_into, read_scan, stored_shape
+from retilid.data.catalogue import check_readable, identify
+from retilid.data.formats import read_scan
+from retilid.data.images import new_scans
+from retilid.data.layouts import list_scans
+from retilid.data.scans import Scans, load_scans
 from retilid.errors import RetilidError, check_choice
+from retilid.export import export_classifier, export_encoder
 from retilid.files import read_csv, write_csv
 from retilid.methods.encoders import Classifier, Encoder
 from retilid.training.feed import infer
 
-FORMAT = 1
+FORMAT = 2
 CONFIG, SPLIT, HISTORY, METRICS = "config.json", "split.csv", "history.csv", "metrics.json"
-ENCODER, CLASSIFIER = "encoder.safetensors", "classifier.safetensors"
-PREDICTIONS, FEATURES, FEATURE_SPACE = "test_predictions.csv", "features/{}.npy", "feature_space.csv"
-CHUNK = 2048  # new scans held in memory at once
+ENCODER, CLASSIFIER, FAMILIAR = "encoder.safetensors", "classifier.safetensors", "familiar.safetensors"
+PREDICTIONS, CV_PREDICTIONS = "test_predictions.csv", "cv_predictions.csv"
+FEATURES, FEATURE_SPACE, NOTEBOOKS, REPORT = (
+    "features/{}.npy",
+    "feature_space.csv",
+    "notebooks",
+    "report.html",
+)
+TABLES = (SPLIT, HISTORY, PREDICTIONS, CV_PREDICTIONS, FEATURE_SPACE)
 
 Paths = str | Path | Iterable[str | Path]
 Model = TypeVar("Model", bound=nn.Module)
@@ -49,7 +62,7 @@ class Run:
             version, settings, data = record["format"], record["settings"], record["data"]
         except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
             raise RetilidError(f"{folder} is not a run folder. Give one that `retilid run` made.") from error
-        if version != FORMAT:
+        if version not in range(1, FORMAT + 1):
             raise RetilidError(f"{folder} has run format {version}, newer than {FORMAT}. Upgrade RetiLID.")
         return cls(folder, Config(**settings, device=device), data)
 
@@ -62,7 +75,12 @@ class Run:
 
     @cached_property
     def split(self) -> pd.DataFrame:
-        return read_csv(self._file(SPLIT), ["file", "slice", "label", "patient", "split"])
+        table = read_csv(self._file(SPLIT), ["file", "slice", "label", "patient", "split", "pretraining"])
+        return table if "pretraining" in table else table.assign(pretraining=table["split"])  # format 1
+
+    @property
+    def finished(self) -> bool:
+        return all((self.folder / name).exists() for name in [METRICS, *[CLASSIFIER] * bool(self.classes)])
 
     @property
     def history(self) -> pd.DataFrame:
@@ -70,11 +88,16 @@ class Run:
 
     @property
     def metrics(self) -> dict[str, Any]:
-        return json.loads(self._file(METRICS).read_bytes())
+        with self._reading(METRICS) as path:
+            return json.loads(path.read_bytes())
 
     @property
     def test_predictions(self) -> pd.DataFrame:
-        return read_csv(self._file(PREDICTIONS), ["file", "slice", "label", "prediction"])
+        return read_csv(self._file(PREDICTIONS), ["file", "slice", "label", "prediction", "flag"])
+
+    @property
+    def cv_predictions(self) -> pd.DataFrame:
+        return read_csv(self._file(CV_PREDICTIONS), ["file", "slice", "label", "prediction"])
 
     @cached_property
     def encoder(self) -> Encoder:
@@ -85,9 +108,17 @@ class Run:
     def classifier(self) -> Classifier:
         if not self.classes:
             raise RetilidError(
-                f"{self.folder} has no classifier, as its scans had no labels. Run on class folders."
+                f"{self.folder} has no classifier, as its scans had no labels. Give some to `retilid fit`."
             )
         return self._load(Classifier(Encoder(self.config.encoder), len(self.classes)), CLASSIFIER)
+
+    @cached_property
+    def familiar(self) -> Familiar | None:
+        """The region of the training scans. Format 1 has none."""
+        if not (self.folder / FAMILIAR).exists():
+            return None
+        with self._reading(FAMILIAR) as path:
+            return Familiar(**{name: value.numpy().copy() for name, value in load_file(path).items()})
 
     def require_score(self) -> None:
         if self.metrics["accuracy"] is None:
@@ -98,7 +129,8 @@ class Run:
     def features(self, stage: str = "pretrained") -> np.ndarray:
         """A row for each row of `split`, from the "pretrained" encoder or from its "untrained" start."""
         check_choice("stage", stage, ["pretrained", "untrained"])
-        return np.load(self._file(FEATURES.format(stage)), mmap_mode="r")
+        with self._reading(FEATURES.format(stage)) as path:
+            return np.load(path, mmap_mode="r")
 
     def feature_space(self) -> pd.DataFrame:
         """Training scans, indexed by their row of `split`, with LID and UMAP coordinates. Computed once."""
@@ -108,45 +140,82 @@ class Run:
             write_csv(survey(rows, *features, self.config.k, self.config.seed), path)
         return pd.read_csv(path, index_col="row").join(self.split[["file", "label", "patient"]])
 
+    def scans(self, data: str | Path | None = None) -> Scans:
+        """The scans that the run was made from. `data` says where they are, if they have moved."""
+        source = data or self.data["folder"]
+        if not data and source and Path(source).is_absolute() and not Path(source).exists():
+            raise RetilidError(f"The run's scans are no longer in {source}. Say where they are with --data.")
+        if (scans := load_scans(source)).fingerprint != self.data["fingerprint"]:
+            raise RetilidError(
+                f"{scans.source or scans.name} does not hold the run's scans ({self.difference(scans)}). "
+                "Say where they are with --data."
+            )
+        return scans
+
+    def difference(self, scans: Scans) -> str:
+        """How other scans differ from the run's own."""
+        own, other = set(self.split["file"]), set(scans.table["file"])
+        for files, fate in ((own - other, "missing"), (other - own, "new")):
+            if files:
+                return f"{len(files):,} file(s) are {fate}, such as {min(files)}"
+        return "a file's contents have changed"
+
+    def prepare(self, paths: Paths) -> np.ndarray:
+        """The scans as the models take them, (n, height, width) uint8, in the order of `predict`."""
+        return np.concatenate(list(self._readable(paths)))
+
     def embed(self, paths: Paths) -> np.ndarray:
-        """The pre-trained encoder's features, (n, d). A folder stands for its scans, sorted by path."""
-        features = []
-        for images, failures in self._prepared(list_scans(paths)):
-            check_readable(failures)
-            features.append(infer(self.encoder, images, np.arange(len(images)), self.config))
-        return np.concatenate(features)
+        """The pre-trained encoder's features, (n, d), in the order of `predict`."""
+        chunks = self._readable(paths)
+        return np.concatenate([infer(self.encoder, x, np.arange(len(x)), self.config) for x in chunks])
 
-    def predict(self, paths: Paths) -> pd.DataFrame:
-        """Columns file, slice, prediction, p_<CLASS>... and flag: "unreadable", "blank" or empty."""
-        classifier, files = self.classifier, list_scans(paths)
-        parts = []
-        for images, failures in self._prepared(files):
-            rows = np.arange(len(images))
-            part = self.tabulate(infer(classifier, images, rows, self.config))
-            unreadable, blank = np.isin(rows, list(failures)), np.ptp(images, axis=(1, 2)) == 0
-            part[unreadable] = ["", *[np.nan] * len(self.classes)]
-            parts.append(part.assign(flag=np.select([unreadable, blank], ["unreadable", "blank"], "")))
-        names = pd.DataFrame({"file": map(str, files), "slice": ""})
-        return names.join(pd.concat(parts, ignore_index=True))
+    def predict(self, paths: Paths, by: str = "scan") -> pd.DataFrame:
+        """Columns file, slice, prediction, p_<CLASS>... and flag; or a row a "volume", "patient" or "folder".
 
-    def explain(self, path: str | Path, label: str | None = None) -> Explanation:
-        """The Grad-CAM of one scan for a class, by default the predicted one."""
+        `attrs["problems"]` says why files were unreadable.
+        """
+        check_choice("unit", by, ["scan", *POOLS])
+        classifier, parts = self.classifier, []
+        for found, images in new_scans(list_scans(paths), self.config):
+            rows, flags = np.arange(len(found)), found.pop("flag").to_numpy()
+            parts.append(
+                found.join(
+                    classify(classifier, self.classes, self.familiar, images, rows, flags, self.config)
+                )
+            )
+        scans = pd.concat(parts, ignore_index=True)
+        columns = ["file", "slice", "prediction", *(f"p_{name}" for name in self.classes), "flag"]
+        table = scans[columns].copy() if by == "scan" else pool(identify(scans), by, self.classes)
+        table.attrs["problems"] = scans["problem"][scans["problem"] != ""].tolist()
+        return table
+
+    def explain(
+        self, path: str | Path, label: str | None = None, slice: int | str | None = None
+    ) -> Explanation:
+        """The Grad-CAM of one scan for a class, by default the predicted one. A volume needs its `slice`."""
         classifier = self.classifier
         if label is not None:
             check_choice("class", label, self.classes)
-        return explain(classifier, self.classes, read_scan(path), self.config, label)
+        return explain(classifier, self.classes, read_scan(path, slice), self.config, label)
 
-    def tabulate(self, logits: np.ndarray) -> pd.DataFrame:
-        """The classifier's outputs as columns prediction and p_<CLASS>..."""
-        table = pd.DataFrame(softmax(logits.astype(float), axis=1), columns=[f"p_{c}" for c in self.classes])
-        table.insert(0, "prediction", np.array(self.classes)[logits.argmax(1)])
-        return table
+    def export(self, path: str | Path) -> Path:
+        """Write the encoder to a new .safetensors file for timm, or the classifier to a new .onnx file."""
+        if (path := Path(path).expanduser()).exists():
+            raise RetilidError(f"{path} exists already. Name a new file.")
+        if path.suffix == ".safetensors":
+            export_encoder(self.encoder, self.config, path)
+        elif path.suffix == ".onnx":
+            export_classifier(self.classifier, self.classes, self.config, path)
+        else:
+            raise RetilidError(
+                f"Name a .safetensors file for the encoder or .onnx for the classifier, not {path}."
+            )
+        return path
 
-    def _prepared(self, files: list[Path]) -> Iterator[tuple[np.ndarray, dict[int, str]]]:
-        for start in range(0, len(files), CHUNK):
-            chunk = files[start : start + CHUNK]
-            images = np.zeros((len(chunk), *stored_shape(self.config)), np.uint8)
-            yield images, prepare_into(images, chunk, self.config)
+    def _readable(self, paths: Paths) -> Iterator[np.ndarray]:
+        for found, images in new_scans(list_scans(paths), self.config):
+            check_readable(found)
+            yield images
 
     def _file(self, name: str) -> Path:
         if not (path := self.folder / name).exists():
@@ -155,9 +224,16 @@ class Run:
             )
         return path
 
-    def _load(self, model: Model, name: str) -> Model:
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[Path]:
+        """The path of one of the run's files. Whatever goes wrong in reading it is put down to damage."""
+        path = self._file(name)
         try:
-            model.load_state_dict(load_file(self._file(name)))
-        except (SafetensorError, RuntimeError) as error:
-            raise RetilidError(f"{self.folder / name} is damaged. Copy the run folder again.") from error
+            yield path
+        except (SafetensorError, RuntimeError, TypeError, ValueError) as error:
+            raise RetilidError(f"{path} is damaged. Copy the run folder again.") from error
+
+    def _load(self, model: Model, name: str) -> Model:
+        with self._reading(name) as path:
+            model.load_state_dict(load_file(path))
         return model.eval()

@@ -1,9 +1,13 @@
 """A run's result in words, for the terminal, the notebooks and the top of the report."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import pandas as pd
 
 from retilid.runs import Run
 
+FEW_SCANS = 10
 FEATURE_NAMES = {
     "pretrained": "pre-trained encoder",
     "untrained": "before pre-training",
@@ -31,19 +35,25 @@ def _count(scans: pd.DataFrame) -> str:
     return f"{len(scans):,} scans" + f" of {scans['patient'].nunique():,} patients" * bool(known)
 
 
+def _accuracy(scores: dict[str, Any]) -> str:
+    low, high = scores["accuracy_interval"]
+    return f"{scores['accuracy']:.1%} (95% interval {low:.1%} to {high:.1%})"
+
+
 def headline(run: Run) -> str:
     """The result, its interval and the data behind it."""
     metrics, split, source = run.metrics, run.split, run.data["name"]
-    if metrics["accuracy"] is None:
-        lack = "no labelled test scans" if run.classes else "no labels, hence no classifier"
+    if metrics["accuracy"] is not None:
+        test = split[(split["split"] == "test") & (split["label"] != "")]
+        return f"Accuracy {_accuracy(metrics)} on a test set of {_count(test)} from {source}."
+    if estimate := metrics.get("cross_validation"):
+        scans = split.merge(run.cv_predictions[["file", "slice"]])
         return (
-            f"Pre-trained on {_count(split[split['split'] == 'train'])} from {source}. No accuracy: {lack}."
+            f"No test set. Cross-validated estimate: {_accuracy(estimate)} on {_count(scans)} from {source}."
         )
-    low, high = metrics["accuracy_interval"]
-    test = split[(split["split"] == "test") & (split["label"] != "")]
+    lack = "no labelled test scans" if run.classes else "no labels, hence no classifier"
     return (
-        f"Accuracy {metrics['accuracy']:.1%} (95% interval {low:.1%} to {high:.1%}) "
-        f"on a test set of {_count(test)} from {source}."
+        f"Pre-trained on {_count(split[split['pretraining'] == 'train'])} from {source}. No accuracy: {lack}."
     )
 
 
@@ -64,27 +74,86 @@ def controls(run: Run) -> str:
 
 def cautions(run: Run) -> list[str]:
     """What a reader must know before trusting the score."""
-    split, notes = run.split, []
-    test = split[split["split"] == "test"]
-    if run.data["simulated"]:
-        notes.append("The scans are simulated. These figures say nothing about real patients.")
+    simulated = ["The scans are simulated. These figures say nothing about real patients."]
+    return [*simulated * run.data["simulated"], *_split_cautions(run), *_score_cautions(run)]
+
+
+def _split_cautions(run: Run) -> Iterator[str]:
+    split = run.split
     if leaks := int(split["leak"].sum()):
         fate = "were left out" if run.config.drop_leaks else "were kept, so the score may be optimistic"
-        notes.append(
-            f"{leaks:,} training or val scans share a patient or file with held-out ones, and {fate}."
+        yield (
+            f"{leaks:,} training or val scans share a patient, volume or copy with held-out ones, and {fate}."
         )
-    if len(test) and (unknown := int(split["patient"].eq("").sum())):
-        notes.append(
-            f"The patient is unknown for {unknown:,} scans. One eye may be in both training and test sets, "
-            "so the score may be optimistic and its interval too narrow."
+    if strays := int((split["split"].eq("dropped") & ~split["leak"]).sum()):
+        yield f"{strays:,} photographs among the B-scans were left out."
+    seen = split["group"].isin(split["group"][split["pretraining"].eq("train") & split["split"].ne("train")])
+    if count := int((seen & split["split"].eq("test")).sum()):
+        yield (
+            f"Pre-training saw {count:,} test scans or their patients, though without labels, "
+            "so the score may be optimistic."
         )
-    if len(test) and (untested := sorted(set(run.classes) - set(test["label"]))):
-        notes.append(f"No test scan shows {', '.join(untested)}, so the score does not cover that.")
-    if (accuracy := run.metrics.get("val_accuracy")) is not None:
-        notes.append(
-            f"Accuracy on the val folder is {accuracy:.1%}. Choose settings by that, not by the test."
+    if unknown := int((split["patient"].eq("") & split["label"].ne("")).sum()):
+        yield (
+            f"The patient is unknown for {unknown:,} labelled scans. One eye may be both trained on "
+            "and scored, so the score may be optimistic and its interval too narrow."
         )
-    return notes
+
+
+def _score_cautions(run: Run) -> Iterator[str]:
+    metrics, estimate = run.metrics, run.metrics.get("cross_validation")
+    scores = metrics if metrics["accuracy"] is not None else estimate or {"per_class": {}}
+    counts = {name: figures["scans"] for name, figures in scores["per_class"].items()}
+    if unscored := [name for name, count in counts.items() if count == 0]:
+        yield f"No held-out scan shows {', '.join(unscored)}, so the score does not cover that."
+    if few := [f"{name} ({count})" for name, count in counts.items() if 0 < count < FEW_SCANS]:
+        yield f"Few scans were scored for {', '.join(few)}, so their figures are rough."
+    if estimate and scores is metrics:
+        yield f"Cross-validation on the training patients gives a second estimate: {_accuracy(estimate)}."
+    if flags := metrics.get("flags"):
+        yield f"{sum(flags.values()):,} test scans are flagged ({_tally(flags)}), and count in the score."
+    if metrics.get("calibration", {}).get("scans") == 0:
+        yield "No training patient could be held out, so the probabilities are not calibrated."
+    if count := metrics.get("conflicting_labels"):
+        yield f"{count:,} scans are copies of each other with different labels. `retilid inspect` names them."
+    if (size := metrics.get("size_predicts_label")) and size["predicts"]:
+        yield (
+            f"Image size alone predicts the label ({size['balanced_accuracy']:.0%} balanced accuracy, where "
+            f"chance is {size['chance']:.0%}), so the model may partly recognise how a scan was taken."
+        )
+    if (accuracy := metrics.get("val_accuracy")) is not None:
+        yield f"Accuracy on the val folder is {accuracy:.1%}. Choose settings by that, not by the test."
+
+
+def _tally(counts: Any) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in sorted(counts.items()))
+
+
+def calibration(run: Run) -> str:
+    """How the probabilities were calibrated, and how well that holds."""
+    metrics, fitted = run.metrics, run.metrics.get("calibration", {})
+    if not fitted.get("scans"):
+        return "These probabilities are not calibrated."
+    tested = metrics["accuracy"] is not None
+    error = (metrics if tested else metrics["cross_validation"])["calibration_error"]
+    return (
+        f"A temperature of {fitted['temperature']:.2f} was fitted on {fitted['scans']:,} held-out training "
+        f"scans. On {'the test scans' if tested else 'them'}, confidence and accuracy differ by "
+        f"{100 * error:.1f} points on average."
+    )
+
+
+def predicted(run: Run, table: pd.DataFrame, unit: str) -> Iterator[str]:
+    """A table from `Run.predict`, summed up."""
+    flagged = table["flag"] != ""
+    calls, flags = _tally(table["prediction"][~flagged].value_counts()), table["flag"][flagged].value_counts()
+    outcomes = [calls, f"{flags.sum():,} flagged ({_tally(flags)})" * bool(flags.sum())]
+    yield f"{len(table):,} {unit}(s): {'; '.join(filter(None, outcomes))}."
+    yield from table.attrs["problems"]
+    if run.familiar is None:
+        yield "This run is not calibrated and cannot flag unfamiliar scans. `retilid fit` on it adds both."
+    if run.data["simulated"]:
+        yield "This model was trained on simulated scans, and says nothing about real ones."
 
 
 def results_table(run: Run, label_share: float = 1.0) -> pd.DataFrame:
@@ -109,16 +178,17 @@ def results_table(run: Run, label_share: float = 1.0) -> pd.DataFrame:
 
 
 def class_table(run: Run) -> pd.DataFrame:
-    """The delivered classifier, one class against the rest."""
+    """The delivered classifier, one class against the rest. Without a test set, by cross-validation."""
+    tested = run.metrics["accuracy"] is not None
     rows = {
         name: {
-            "Test scans": figures["scans"],
+            "Test scans" if tested else "Held-out scans": figures["scans"],
             "Sensitivity": percent(figures["sensitivity"], figures["sensitivity_interval"]),
             "Specificity": percent(figures["specificity"]),
             "Precision": percent(figures["precision"]),
             "ROC area": percent(figures["roc_auc"]),
             "Average precision": percent(figures["average_precision"]),
         }
-        for name, figures in run.metrics["per_class"].items()
+        for name, figures in (run.metrics if tested else run.metrics["cross_validation"])["per_class"].items()
     }
     return pd.DataFrame.from_dict(rows, orient="index")

@@ -84,7 +84,7 @@ def test_the_main_job_with_awkward_names(own_folder, quick_flags, tmp_path):
     page = (out / "report.html").read_text("utf-8")
     body = page[page.index("<body>") :]
     assert re.search(r"<h1>Accuracy .*95% interval.* from &lt;b&gt;my {scans} \(simulated\)", body)
-    assert body.count("Plotly.newPlot") == 11 and not re.search(r"<(script|link)[^>]*(src|href)=", body)
+    assert body.count("Plotly.newPlot") == 12 and not re.search(r"<(script|link)[^>]*(src|href)=", body)
     assert "<img src=x>" not in body and r"\u003cimg src=x" not in body and "&lt;img src=x&gt; é" in body
     assert str(tmp_path) not in page
     assert pd.read_csv(out / "split.csv")["label"].str.startswith("'=").any()

@@ -51,7 +51,7 @@ def test_paper_projector_follows_table_2():
 @pytest.mark.parametrize("name", ["paper-tmi", "paper-boe", "paper-cell"])
 def test_paper_presets_follow_table_3(name):
     config = retilid.preset(name)
-    recipe = linear_recipe(config, 0)
+    recipe = linear_recipe(config)
     optimizer = recipe.make_optimizer(torch.nn.Linear(1, 1))
     expected = {"lr": 0.3, "momentum": 0.9, "weight_decay": 1e-4, "nesterov": True}
     assert {key: optimizer.defaults[key] for key in expected} == expected

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from retilid.data.images import read_scan
+from retilid.data.formats import read_scan
 from retilid.data.phantoms import lesion_mask
 from retilid.data.retina import Band, prepare, remove_wedges, resize
 

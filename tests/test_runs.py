@@ -32,7 +32,7 @@ def test_embed_gives_the_pretrained_features(run, folder):
 
 
 def test_bad_files_are_flagged_and_the_rest_predicted(run, folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("retilid.runs.CHUNK", 2)
+    monkeypatch.setattr("retilid.data.images.CHUNK", 2)
     Image.new("L", (300, 200), 40).save(tmp_path / "grey.png")
     (tmp_path / "text.png").write_text("no image")
     table = run.predict([folder / "CNV/CNV-1-1.png", tmp_path])
@@ -86,8 +86,8 @@ def test_a_finished_run_is_reused_wherever_the_data_is(run, own_folder, quick):
 
 
 def test_an_interrupted_run_resumes_to_the_same_result(run, scans, quick, tmp_path, monkeypatch):
-    def stop_in_epoch_2(totals, model, recipe, epoch, checkpoint):
-        if epoch == 1:
+    def stop_in_epoch_2(progress, *_):
+        if progress.history:
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -103,7 +103,7 @@ def test_other_settings_data_and_folders_are_refused(run, own_folder, quick):
     with pytest.raises(RetilidError, match="epochs=2, not 3"):
         retilid.pretrain(own_folder, quick(epochs=3), run.folder)
     (own_folder / "CNV/CNV-1-1.png").unlink()
-    with pytest.raises(RetilidError, match="other data"):
+    with pytest.raises(RetilidError, match=r"other data.*missing, such as CNV/CNV-1-1\.png"):
         retilid.pretrain(own_folder, quick(), run.folder)
     with pytest.raises(RetilidError, match="is not a run"):
         retilid.pretrain(own_folder, quick(), own_folder)

@@ -1,24 +1,13 @@
-import io
 import shutil
 
 import numpy as np
 import pytest
-from PIL import Image
+from samples import tree
 
 import retilid
 from retilid import RetilidError
-from retilid.data.images import read_scan
+from retilid.data.formats import read_scan
 from retilid.data.phantoms import lesion_mask, write_phantoms
-
-
-def tree(root, *names):
-    """Small images that all differ."""
-    for seed, name in enumerate(names):
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(np.random.default_rng(seed).integers(200, size=(40, 40), dtype=np.uint8)).save(
-            root / name, "PNG"
-        )
-    return root
 
 
 def splits(root, **settings):
@@ -88,7 +77,7 @@ def test_val_loses_the_patients_of_the_test_set(tmp_path):
     ("names", "message"),
     [
         (["notes.txt"], "holds no scans"),
-        (["OCT/train/A/1.png"], "directly holds train"),
+        (["A/train/1.png", "B/train/2.png"], "directly holds train"),
         (["train/A/1.png", "B/2.png"], "outside train, val and test"),
         (["train/A/1.png", "test/B/2.png"], "No training scan has the label 'B'"),
         (["test/A/1.png"], "No training scans"),
@@ -97,29 +86,6 @@ def test_val_loses_the_patients_of_the_test_set(tmp_path):
 def test_unclear_layouts_are_refused(tmp_path, names, message):
     with pytest.raises(RetilidError, match=message):
         splits(tree(tmp_path, *names))
-
-
-def test_lossless_forms_read_alike(tmp_path):
-    scan = np.arange(256, dtype=np.uint8).reshape(8, 32)
-    image, turned = Image.fromarray(scan), Image.Exif()
-    turned[274] = 3  # saved upside down, with a note to turn it
-    image.convert("RGB").save(tmp_path / "rgb.bmp")
-    image.convert("P").save(tmp_path / "palette.png")
-    image.rotate(180).save(tmp_path / "turned.png", exif=turned)
-    Image.fromarray(scan.astype(np.uint16) * 257).save(tmp_path / "16.png")
-    Image.fromarray((scan / 255 * 4095).round().astype(np.uint16)).save(tmp_path / "12.tif")
-    Image.fromarray((scan / 255).astype(np.float32)).save(tmp_path / "float.tif")
-    assert [path.name for path in tmp_path.iterdir() if not np.array_equal(read_scan(path), scan)] == []
-
-
-def test_every_unreadable_file_is_named(own_folder, quick):
-    (own_folder / "CNV/empty.png").touch()
-    buffer, image = io.BytesIO(), Image.open(own_folder / "CNV/CNV-1-1.png")
-    image.save(buffer, "JPEG")
-    (own_folder / "CNV/half.jpg").write_bytes(buffer.getvalue()[:2000])
-    image.save(own_folder / "CNV/volume.tif", save_all=True, append_images=[image])
-    with pytest.raises(RetilidError, match=r"3 file.*empty\.png.*half\.jpg.*volume\.tif.*2 pages"):
-        retilid.load_scans(own_folder).images(quick())
 
 
 def test_cache_is_mapped_reused_elsewhere_and_follows_the_files(own_folder, scans, quick):

@@ -55,22 +55,27 @@ def test_history_records_both_terms_lid_and_rank(feed, quick):
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
-def test_resuming_ends_with_the_same_weights(feed, quick, tmp_path, monkeypatch, optimizer):
-    config, save = quick(epochs=3, queue_size=40, k=36, beta=1, optimizer=optimizer), loop.save_checkpoint
-    whole, _ = fit(feed, config)
-
-    def save_and_stop(*arguments):
-        save(*arguments)
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(loop, "save_checkpoint", save_and_stop)
-        fit(feed, config, tmp_path / "checkpoint")
+@pytest.mark.parametrize("stop", [4, 6])  # at the end of an epoch, and inside one
+def test_resuming_ends_with_the_same_weights_and_history(feed, quick, tmp_path, monkeypatch, optimizer, stop):
+    config = quick(epochs=3, queue_size=40, k=36, beta=1, optimizer=optimizer)
+    whole, whole_history = fit(feed, config)
+    monkeypatch.setattr("retilid.training.checkpoints.SAVE_EVERY", 0)
+    monkeypatch.setattr("retilid.training.checkpoints.WORK_PER_SAVE", 0)
     steps = []
-    resumed = Pretraining(config)
-    resumed.register_forward_hook(lambda *_: steps.append(1))
+
+    def count(*_):
+        steps.append(1)
+        if len(steps) == stop + 1:
+            raise KeyboardInterrupt
+
+    first, resumed = Pretraining(config), Pretraining(config)
+    for objective in (first, resumed):
+        objective.register_forward_hook(count)
+    with pytest.raises(KeyboardInterrupt):
+        loop.train(first, feed, pretraining_recipe(config), tmp_path / "checkpoint")
     history = loop.train(resumed, feed, pretraining_recipe(config), tmp_path / "checkpoint")
-    assert [row["epoch"] for row in history] == [1, 2, 3] and len(steps) == 2 * (72 // 16)
+    assert len(steps) == 3 * (72 // 16) + 1  # only the broken step is taken twice
+    assert [row | {"seconds": 0} for row in history] == [row | {"seconds": 0} for row in whole_history]
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
 
 
@@ -78,7 +83,7 @@ def test_resuming_ends_with_the_same_weights(feed, quick, tmp_path, monkeypatch,
 def test_a_non_finite_step_stops_and_spares_the_checkpoint(feed, quick, tmp_path, step, cause):
     objective, calls = Pretraining(config := quick(epochs=3)), iter(range(1, 100))
     next(objective.parameters()).register_hook(lambda grad: grad * (torch.nan if next(calls) == step else 1))
-    with pytest.raises(RetilidError, match=f"epoch 2, with {cause}.*checkpoint of epoch 1 is intact"):
+    with pytest.raises(RetilidError, match=f"epoch 2, with {cause}.*last checkpoint is intact"):
         loop.train(objective, feed, pretraining_recipe(config), tmp_path / "checkpoint")
     assert all(value.isfinite().all() for value in load_file(tmp_path / "checkpoint").values())
 
@@ -104,9 +109,9 @@ def test_a_step_never_reads_a_value_back(quick, policy):
 
 @pytest.mark.parametrize("protocol", ["linear", "finetune"])
 def test_only_fine_tuning_moves_the_encoder_and_only_its_copy(feed, quick, protocol):
-    encoder = Pretraining(config := quick(linear_epochs=2)).encoder
+    encoder = Pretraining(config := quick(linear_epochs=2, classifier=protocol)).encoder
     before = {name: value.clone() for name, value in encoder.state_dict().items()}
-    classifier = train_classifier(encoder, feed, np.arange(72) // 18, config, protocol, 0, balanced=False)
+    classifier = train_classifier(encoder, feed, np.arange(72) // 18, config, balanced=False)
     torch.testing.assert_close(encoder.state_dict(), before, rtol=0, atol=0, check_stride=False)
     same = [torch.equal(value, before[name]) for name, value in classifier.encoder.state_dict().items()]
     assert set(same) == {protocol == "linear"} and classifier.head.weight.any()
@@ -118,7 +123,7 @@ def test_balancing_removes_the_class_prior(quick, balanced, expected):
     feed = Feed(
         np.zeros((30, 55, 128), np.uint8), np.arange(30), torch.device("cpu")
     )  # nothing to learn from
-    classifier = train_classifier(Pretraining(config).encoder, feed, labels, config, "finetune", 0, balanced)
+    classifier = train_classifier(Pretraining(config).encoder, feed, labels, config, balanced)
     views = torch.rand(64, 1, 48, 112) * 0.03
     assert classifier.train()(views).softmax(1)[:, 1].mean().item() == pytest.approx(expected, abs=0.08)
 

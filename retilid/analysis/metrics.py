@@ -8,6 +8,8 @@ import pandas as pd
 from scipy.special import betaincinv
 from sklearn.metrics import average_precision_score, precision_recall_curve, roc_auc_score, roc_curve
 
+from retilid.analysis.calibration import calibration_error
+
 RESAMPLES = 1000
 
 
@@ -56,8 +58,9 @@ class Scorer:
         self.truth, self.classes = truth, classes
         self.patients = pd.factorize(patients)[0]
         self.count = count = int(self.patients.max()) + 1
-        draws = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), RESAMPLES)
-        self.draws = draws.astype(np.float32)
+        rng, self.draws = np.random.default_rng(0), np.empty((RESAMPLES, count), np.float32)
+        for draw in self.draws:
+            draw[:] = rng.multinomial(count, np.full(count, 1 / count))
 
     def _confusions(self, predictions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The confusion matrix and its resamples. Predictions (seeds, n) are pooled."""
@@ -92,6 +95,7 @@ class Scorer:
                 "average_precision": float(average_precision_score(actual, p)) if ranked else None,
             }
         return self.overall(predictions) | {
+            "calibration_error": calibration_error(probabilities.max(1), predictions == self.truth),
             "per_class": per_class,
             "confusion": confusion.astype(int).tolist(),
         }
@@ -107,4 +111,5 @@ def curves(predictions: pd.DataFrame, classes: list[str]) -> pd.DataFrame:
             precision, recall, _ = precision_recall_curve(actual, p, drop_intermediate=True)
             rows += [(name, "ROC", x, y) for x, y in zip(false_positives, sensitivity, strict=True)]
             rows += [(name, "PR", x, y) for x, y in zip(recall, precision, strict=True)]
-    return pd.DataFrame(rows, columns=["label", "curve", "x", "y"])
+    points = pd.DataFrame(rows, columns=["label", "curve", "x", "y"])
+    return points.round(3).drop_duplicates()  # at most 2,000 or so a curve, however many scans

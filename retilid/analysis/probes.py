@@ -1,9 +1,12 @@
 """Quick classifiers on cached features. Labels are class numbers, and every class has at least one."""
 
 import numpy as np
+from sklearn import config_context
 from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.preprocessing import StandardScaler
+
+MOST_VOTERS = 10_000  # beyond this k-NN takes a sample, or its time would grow with the square of the scans
 
 
 def draw_labels(labels: np.ndarray, share: float, seed: int) -> np.ndarray:
@@ -35,7 +38,11 @@ def probe(features: np.ndarray, labels: np.ndarray, queries: np.ndarray) -> np.n
 
 def knn(features: np.ndarray, labels: np.ndarray, queries: np.ndarray) -> np.ndarray:
     """A distance-weighted vote of the 20 nearest by cosine, or of as many as the rarest class has labels."""
+    if len(labels) > MOST_VOTERS:
+        chosen = draw_labels(labels, MOST_VOTERS / len(labels), seed=0)
+        features, labels = features[chosen], labels[chosen]
     voters = min(20, np.bincount(labels).min())
     model = KNeighborsClassifier(voters, weights="distance", metric="cosine")
     centre = features.mean(0)
-    return model.fit(features - centre, labels).predict(queries - centre)
+    with config_context(working_memory=128):
+        return model.fit(features - centre, labels).predict(queries - centre)

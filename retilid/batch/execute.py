@@ -12,10 +12,15 @@ from tqdm.auto import tqdm
 from retilid.config import default_preset, preset
 from retilid.errors import RetilidError
 from retilid.files import write_text
-from retilid.runs import Run
+from retilid.runs import NOTEBOOKS, Run
 
 LESSON_ONLY = "lesson"  # the tag of cells that teach or test, and add nothing to a user's results
 NEED_A_SCORE = ("04", "06")
+KERNEL_OPTIONS = [
+    "--IPKernelApp.log_level=CRITICAL",
+    "--HistoryManager.enabled=False",
+    "--InteractiveShellApp.ignore_cwd=True",  # a run from someone else may hold a module named like ours
+]
 
 
 def notebook_folder() -> Path:
@@ -24,17 +29,18 @@ def notebook_folder() -> Path:
     return package / "notebooks" if (package / "notebooks").is_dir() else package.parent / "notebooks"
 
 
-def execute_notebooks(run: Run, data: Path | None) -> dict[str, nbformat.NotebookNode]:
+def execute_notebooks(run: Run, data: str | None) -> dict[str, nbformat.NotebookNode]:
     """Notebooks 02 to 06 by number, executed into the run's notebooks/ unless they are already there."""
-    name = default_preset(data is not None)
+    scans = run.scans(data)
+    name = default_preset(scans.own_data)
     defaults = asdict(preset(name))
     parameters = {key: value for key, value in asdict(run.config).items() if value != defaults[key]}
-    parameters |= {"data": data and str(data.expanduser().resolve()), "preset": name, "out": ".."}
+    parameters |= {"data": scans.source, "preset": name, "out": ".."}
 
     scored = run.metrics["accuracy"] is not None
     sources = sorted(notebook_folder().glob("0[2-6]_*.ipynb"))
     targets = {
-        s: run.folder / "notebooks" / s.name for s in sources if scored or s.name[:2] not in NEED_A_SCORE
+        s: run.folder / NOTEBOOKS / s.name for s in sources if scored or s.name[:2] not in NEED_A_SCORE
     }
     if pending := [source for source, target in targets.items() if not target.exists()]:
         # Two kernels at once, from the last: UMAP spends a minute compiling itself after an install.
@@ -57,7 +63,7 @@ def _execute(source: Path, target: Path, parameters: dict[str, object]) -> None:
             parameters,
             progress_bar=False,
             resources={"metadata": {"path": str(target.parent)}},  # `cwd` would move this whole process
-            extra_arguments=["--IPKernelApp.log_level=CRITICAL", "--HistoryManager.enabled=False"],
+            extra_arguments=KERNEL_OPTIONS,
         )
     except papermill.PapermillExecutionError as error:
         raise RetilidError(

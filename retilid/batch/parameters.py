@@ -33,8 +33,8 @@ def read_parameters(namespace: dict[str, Any], **kinds: Any) -> dict[str, Any]:
 
 
 def read_job(namespace: dict[str, Any]) -> tuple[Scans, Config, str | None]:
-    """The scans, settings and run folder that `data`, `preset`, `out` and any Config fields ask for."""
-    settings = read_parameters(namespace, data=str, out=str, preset=str, **SETTINGS)
-    data, out = settings.pop("data", None), settings.pop("out", None)
+    """The scans, settings and run folder that `data`, `labels`, `preset`, `out` and Config fields ask for."""
+    settings = read_parameters(namespace, data=str, labels=str, out=str, preset=str, **SETTINGS)
+    data, labels, out = (settings.pop(name, None) for name in ("data", "labels", "out"))
     config = preset(settings.pop("preset", default_preset(data is not None)), **settings)
-    return load_scans(data), config, out
+    return load_scans(data, labels), config, out

@@ -11,12 +11,25 @@ from jinja2 import Environment, PackageLoader
 from markdown_it import MarkdownIt
 from plotly.offline import get_plotlyjs
 
-from retilid import __version__, summary
+from retilid import __version__, summary, views
+from retilid.analysis.calibration import reliability_of
 from retilid.batch.execute import execute_notebooks
 from retilid.files import write_text
-from retilid.runs import Run
+from retilid.records import locked
+from retilid.runs import REPORT, Run
 
 REPORT_ORDER = ("04", "02", "03", "05", "06")  # the result comes first
+
+
+def _figure(figure: dict[str, Any]) -> str:
+    return plotly.io.to_html(
+        figure,
+        {"displaylogo": False, "responsive": True},
+        include_plotlyjs=False,
+        full_html=False,
+        default_height=figure["layout"]["height"],
+        validate=False,
+    )
 
 
 def _render(cell: Any) -> Iterator[str]:
@@ -26,25 +39,37 @@ def _render(cell: Any) -> Iterator[str]:
     for output in cell.get("outputs", []):
         data = output.get("data", {})
         if figure := data.get("application/vnd.plotly.v1+json"):
-            options = {"displaylogo": False, "responsive": True}
-            height = figure["layout"]["height"]
-            yield plotly.io.to_html(
-                figure,
-                options,
-                include_plotlyjs=False,
-                full_html=False,
-                default_height=height,
-                validate=False,
-            )
+            yield _figure(figure)
         elif "text/html" in data:
             yield f'<div class="table">{data["text/html"]}</div>'
         elif output.get("name") == "stdout":
             yield f'<p class="printed">{escape(output.text.strip())}</p>'
 
 
-def write_report(run: Run, data: Path | None) -> Path:
-    """Execute the notebooks on `data`, the run's scans wherever they now are, and write the report."""
-    notebooks = execute_notebooks(run, data)
+def _estimate(run: Run) -> dict[str, str] | None:
+    """What stands in for notebook 04 when there is no test set."""
+    if run.metrics["accuracy"] is not None or not (scores := run.metrics.get("cross_validation")):
+        return None
+    name = run.data["name"]
+    confusion = views.confusion(scores["confusion"], run.classes, f"{name}: held-out scans by class")
+    reliability = views.reliability(reliability_of(run.cv_predictions), f"{name}: reliability")
+    return {
+        "table": summary.class_table(run).to_html(),
+        "confusion": _figure(confusion.to_dict()),
+        "calibration": summary.calibration(run),
+        "reliability": _figure(reliability.to_dict()),
+    }
+
+
+def write_report(run: Run, data: str | None = None) -> Path:
+    """Execute the notebooks and write the report. `data` says where the scans are, if they have moved."""
+    with locked(run.folder):
+        run = Run.open(run.folder, run.config.device)
+        write_text(_page(run, execute_notebooks(run, data)), run.folder / REPORT)
+    return run.folder / REPORT
+
+
+def _page(run: Run, notebooks: dict[str, Any]) -> str:
     cells = [
         cell
         for number in REPORT_ORDER
@@ -55,16 +80,15 @@ def write_report(run: Run, data: Path | None) -> Path:
     template = Environment(loader=PackageLoader("retilid.batch", "."), autoescape=True).get_template(
         "report.html"
     )
-    page = template.render(
+    return template.render(
         name=run.data["name"],
         headline=summary.headline(run),
         controls=summary.controls(run),
         cautions=summary.cautions(run),
+        estimate=_estimate(run),
         blocks=[block for cell in cells for block in _render(cell)],
         settings=asdict(run.config),
         fingerprint=run.data["fingerprint"][:16],
         version=__version__,
         plotly=get_plotlyjs(),
     )
-    write_text(page, path := run.folder / "report.html")
-    return path

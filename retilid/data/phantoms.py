@@ -1,8 +1,6 @@
 """Simulated patients, saved as an ordinary folder of scans so that they take the same path as real ones."""
 
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +8,8 @@ from PIL import Image
 from tqdm.auto import tqdm
 
 from retilid.data import simulator
-from retilid.data.images import cache_entry, read_scan
+from retilid.data.cache import cache_entry, made_once
+from retilid.data.formats import read_scan
 from retilid.errors import RetilidError
 
 CLASSES = ("CNV", "DME", "DRUSEN", "NORMAL")
@@ -49,10 +48,4 @@ def lesion_mask(path: Path) -> np.ndarray:
 
 def builtin_folder() -> Path:
     """The default data, simulated into the cache on first use."""
-    folder = cache_entry("phantoms", simulator, PATIENTS, SCANS_EACH)
-    if not folder.exists():
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            written = write_phantoms(Path(scratch, "phantoms"))
-            with suppress(OSError):  # another process got there first
-                written.rename(folder)
-    return folder
+    return made_once(cache_entry("phantoms"), write_phantoms)

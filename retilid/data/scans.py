@@ -1,40 +1,45 @@
-"""A folder of scans as a table of files, labels and patients."""
+"""A data set as a table of scans, labels and patients."""
 
 import hashlib
-import re
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from retilid.config import Config
-from retilid.data import phantoms
-from retilid.data.images import cached_images, list_scans
-from retilid.data.splits import assign_splits, link_groups
+from retilid.data import phantoms, public
+from retilid.data.catalogue import catalogue, check_readable, identify
+from retilid.data.formats import read_scan
+from retilid.data.groups import find_groups, link
+from retilid.data.images import cached_images
+from retilid.data.labels import apply_labels
+from retilid.data.layouts import find_files, places
+from retilid.data.splits import assign_splits, check_split
 from retilid.errors import RetilidError
 
-SPLIT_FOLDERS = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["val", "valid", "validation"], "val"),
-    **dict.fromkeys(["test", "testing"], "test"),
-}
-UNLABELLED_FOLDERS = ("unlabelled", "unlabeled")
-# Kermany: CNV-1016042-1.jpeg. OCTDL: amd_3441858_4.jpg. The number alone is the patient, whatever the class.
-PATIENT = re.compile(r"(?:(?:CNV|DME|DRUSEN|NORMAL)-|(?:amd|dme|erm|no|rao|rvo|vid)_)(\d+)[-_]\d+", re.I)
+
+def digest(table: pd.DataFrame) -> str:
+    return hashlib.sha256(table.to_json().encode()).hexdigest()
 
 
 @dataclass(frozen=True, eq=False)
 class Scans:
-    """`table` has a row a scan: `file` (relative to `folder`), `label`, `patient` and `split` as the folder
-    gives them ("" where it does not), the file's `digest`, and the `group` that must not be split.
+    """`table` has a row a scan. Its text columns are "" where the data do not say.
+
+    `file` is relative to `folder`, and `slice` counts within it. `label`, `patient`, `volume` and `split` are
+    as given. Near-identical scans share a `copy` number, and a `group` must not be split. `flag` and
+    `problem` mark what is no B-scan or cannot be read; a `stray` is a photograph among the B-scans.
     """
 
+    name: str
+    source: str | None  # what `load_scans` takes to find them again
     folder: Path
     table: pd.DataFrame
     simulated: bool
-    own_data: bool  # false for the built-in phantoms
+    from_table: bool = False  # the labels are a table's, not the folders'
 
     def __len__(self) -> int:
         return len(self.table)
@@ -43,8 +48,9 @@ class Scans:
         return f"{self.title}: {len(self):,} scans"
 
     @property
-    def name(self) -> str:
-        return self.folder.name if self.own_data else "phantoms"
+    def own_data(self) -> bool:
+        """False for the built-in phantoms."""
+        return self.source is not None
 
     @property
     def title(self) -> str:
@@ -59,56 +65,69 @@ class Scans:
     def classes(self) -> list[str]:
         return sorted(set(self.table["label"]) - {""})
 
-    @property
+    @cached_property
     def fingerprint(self) -> str:
         """Changes with any file's name or contents, and not with the folder's location."""
-        return hashlib.sha256(self.table[["file", "digest"]].to_json().encode()).hexdigest()
+        return digest(self.table[["file", "digest"]])
+
+    @property
+    def labelling(self) -> str | None:
+        """Changes with what a label table says, and not with how it was saved. None without a table."""
+        return digest(self.table[["label", "patient", "split"]]) if self.from_table else None
+
+    def labelled(self, labels: str | Path, classes: Iterable[str] = ()) -> "Scans":
+        """The same scans with the labels of a CSV or xlsx table, and no others."""
+        table = apply_labels(self.table, Path(labels).expanduser(), [*classes, *self.classes])
+        return replace(self, table=table.assign(group=find_groups(table)), from_table=True)
 
     def split(self, config: Config) -> pd.DataFrame:
         """The table with every scan given to train, val, test or dropped."""
-        return assign_splits(self.table, config.test_share, config.drop_leaks)
+        return check_split(assign_splits(self.table, config.test_share, config.drop_leaks))
+
+    def read(self, row: int) -> np.ndarray:
+        """A scan as it was saved, (height, width) uint8."""
+        return read_scan(self.folder / self.table["file"][row], self.table["slice"][row])
 
     def images(self, config: Config) -> np.ndarray:
         """The prepared scans, (n, height, width) uint8 in the table's order, from the cache."""
-        return cached_images(self.paths, self.fingerprint, config)
+        check_readable(self.table)
+        return cached_images(self.folder, self.table["file"], self.fingerprint, config)
 
 
-def _describe(file: Path) -> dict[str, str]:
-    """What a path inside the data folder, [split/][class/.../]name, says of its scan."""
-    folders = list(file.parts[:-1])
-    split = SPLIT_FOLDERS[folders.pop(0).strip().lower()] if folders and _is_split(folders[0]) else ""
-    if any(map(_is_split, folders)):
+def _locate(data: str | Path | None) -> tuple[str, str | None, Path]:
+    """The name, the source and the folder of the scans. A path that exists wins over a public set's name."""
+    if data is None:
+        return "phantoms", None, phantoms.builtin_folder()
+    path = Path(data).expanduser().resolve()
+    if not path.exists() and str(data) in public.DOWNLOADS:
+        return str(data), str(data), public.public_folder(str(data))
+    if path.is_dir() and len(inside := list(path.glob("[!.]*"))) == 1 and inside[0].suffix == ".npz":
+        path = inside[0]
+    if path.is_file() and path.suffix.lower() == ".npz":
+        return path.stem, str(path), public.octmnist_folder(path)
+    if not path.is_dir():
         raise RetilidError(
-            f"{file} has a split folder below the top level. Give the folder that directly holds train, "
-            "with the class folders inside each split."
+            f"{path} is not a folder. Give a folder of scans, an OCTMNIST .npz file, kermany or octmnist."
         )
-    label = folders[0].strip() if folders and folders[0].lower() not in UNLABELLED_FOLDERS else ""
-    patient = PATIENT.match(file.name)
-    return {"file": file.as_posix(), "label": label, "patient": patient[1] if patient else "", "split": split}
+    return path.name, str(path), path
 
 
-def _is_split(folder: str) -> bool:
-    return folder.strip().lower() in SPLIT_FOLDERS
+def load_scans(folder: str | Path | None = None, labels: str | Path | None = None) -> Scans:
+    """The scans under a folder or of a named public set, or without one the built-in, simulated phantoms.
 
+    `labels` is a CSV or xlsx table, which replaces the labels that the folders give.
+    """
+    name, source, folder = _locate(folder)
+    files = find_files(folder)
+    placed = places(files).set_axis(files)
+    table = identify(catalogue(folder, files)).join(placed, "file")
+    table["linked"] = link(table["linked"], table["copy"])
+    table["group"] = find_groups(table)
+    odd = table["flag"] == "not_bscan"
+    outnumbered = (table["volume"] != "") & (odd.groupby(table["volume"]).transform("mean") < 0.5)
+    table["stray"] = table.pop("photograph") | (odd & outnumbered)
 
-def _digest(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
-
-
-def load_scans(folder: str | Path | None = None) -> Scans:
-    """The scans under a folder, or without one the built-in, simulated phantoms."""
-    own_data = folder is not None
-    folder = phantoms.builtin_folder() if folder is None else Path(folder).expanduser().resolve()
-    if not folder.is_dir():
-        raise RetilidError(f"{folder} is not a folder. Give the folder that holds the scans.")
-    paths = list_scans(folder)
-    table = pd.DataFrame([_describe(path.relative_to(folder)) for path in paths])
-    strays = table["file"][(table["split"] == "") & (table["label"] != "")]
-    if len(strays) and table["split"].ne("").any():
-        raise RetilidError(f"{strays.iloc[0]} lies outside train, val and test. Move its folder into one.")
-    with ThreadPoolExecutor() as pool:
-        table["digest"] = list(pool.map(_digest, paths))
-    table["group"] = link_groups(table["patient"], table["digest"])
-    places = {place for parent in {path.parent for path in paths} for place in [parent, *parent.parents]}
-    simulated = any((place / phantoms.NOTICE).exists() for place in places)
-    return Scans(folder, table, simulated, own_data)
+    parents = [folder / parent for parent in {file.rpartition("/")[0] for file in files}]
+    around = {place for parent in parents for place in [parent, *parent.parents]}
+    scans = Scans(name, source, folder, table, any((place / phantoms.NOTICE).exists() for place in around))
+    return scans if labels is None else scans.labelled(labels)

@@ -1,20 +1,11 @@
-"""Keeping each patient, and each identical file, on one side of the split."""
+"""Dividing scans into train, val and test, or into folds, with each group on one side."""
 
 import numpy as np
 import pandas as pd
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from retilid.errors import RetilidError
 
-
-def link_groups(patients: pd.Series, digests: pd.Series) -> np.ndarray:
-    """A group number for each scan. Sharing a patient or a file's contents joins scans, transitively."""
-    count = len(digests)
-    files = pd.factorize(digests)[0]
-    people = np.where(patients == "", files, count + pd.factorize(patients)[0])
-    links = coo_array((np.ones(count), (files, people)), shape=(2 * count, 2 * count))
-    return pd.factorize(connected_components(links, directed=False)[1][files])[0]
+FOLDS = 3
 
 
 def _draw_test_groups(labelled: pd.DataFrame, share: float) -> set[int]:
@@ -38,12 +29,15 @@ def assign_splits(table: pd.DataFrame, test_share: float, drop_leaks: bool) -> p
     if not split.eq("test").any():
         split = split.replace("val", "test")  # as in the paper, a lone val folder is the test set
     if not split.eq("test").any():
-        test_groups = _draw_test_groups(table[table["label"] != ""], test_share)
+        test_groups = _draw_test_groups(table[(table["label"] != "") & ~table["stray"]], test_share)
         split = split.mask(table["group"].isin(test_groups), "test")
     rank = split.map({"train": 0, "val": 1, "test": 2})
     leak = rank < rank.groupby(table["group"]).transform("max")  # a group belongs to its most held-out split
-    table = table.assign(split=split.mask(leak & drop_leaks, "dropped"), leak=leak)
+    return table.assign(split=split.mask((leak & drop_leaks) | table["stray"], "dropped"), leak=leak)
 
+
+def check_split(table: pd.DataFrame) -> pd.DataFrame:
+    """The table, if every class can be learnt from it."""
     trained = set(table["label"][table["split"] == "train"])
     if not trained:
         raise RetilidError("No training scans are left. Add a train folder whose patients are not held out.")
@@ -53,3 +47,20 @@ def assign_splits(table: pd.DataFrame, test_share: float, drop_leaks: bool) -> p
             "or remove that class."
         )
     return table
+
+
+def assign_folds(labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """The fold in which each scan is held out, with whole groups dealt out class by class.
+
+    Every fold leaves each class something to learn from, so a class's only group is never held out (-1).
+    """
+    groups = pd.factorize(groups)[0]
+    pairs = pd.DataFrame({"label": labels, "group": groups}).drop_duplicates()
+    pairs["rarity"] = pairs.groupby("label")["group"].transform("size")
+    dealt = pairs.sample(frac=1, random_state=0).sort_values(["rarity", "label"], kind="stable")["group"]
+    folds = np.empty(groups.max() + 1, int)
+    folds[dealt.unique()] = np.arange(len(folds)) % FOLDS
+    for _, members in pairs.groupby("label")["group"]:
+        if len(set(folds[members])) == 1:
+            folds[members.iloc[0]] = -1
+    return folds[groups]

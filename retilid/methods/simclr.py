@@ -7,6 +7,7 @@ from torch import Generator, Tensor, nn
 from retilid.augment import pretraining_policy, random_views
 from retilid.config import Config
 from retilid.devices import mixed_precision
+from retilid.distributed import gather
 from retilid.methods.encoders import Encoder
 
 
@@ -35,4 +36,4 @@ class SimCLR(nn.Module):
         with mixed_precision(x.device, self.config):
             y = self.encoder(x)  # (2N, d), Eq. 8
             z = self.projector(y)  # (2N, D), Eq. 9
-        return nt_xent(z, self.config.temperature), y
+        return nt_xent(gather(z), self.config.temperature), y

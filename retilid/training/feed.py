@@ -51,10 +51,13 @@ def infer(
         place(model, device).eval()
     size = 256 if device.type == "cuda" else 16  # a CPU is quickest while a batch fits its cache
     starts = tqdm(range(0, len(rows), size), "Encoding scans", leave=False, unit="batch", delay=2)
-    batches = (upload(images[rows[start : start + size]], device) for start in starts)
     with cudnn_settings(autotune=False):
-        outputs = [model(plain_views(scans, config)).cpu() for scans in batches]
-    return torch.cat(outputs).numpy()
+        for start in starts:
+            batch = model(plain_views(upload(images[rows[start : start + size]], device), config)).cpu()
+            if start == 0:  # one block: many small ones would pin the memory freed between them
+                outputs = np.empty((len(rows), batch.shape[1]), np.float32)
+            outputs[start : start + size] = batch.numpy()
+    return outputs
 
 
 def place(model: torch.nn.Module, device: torch.device) -> torch.nn.Module:

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from retilid.devices import cudnn_settings, reusing_memory
+from retilid.distributed import is_leader, own_rows, processes, replicated
 from retilid.errors import RetilidError
-from retilid.training.checkpoints import History, load_checkpoint, save_checkpoint
+from retilid.training.checkpoints import Checkpoint, History, Progress
 from retilid.training.feed import Feed, place
 
 CHECK_EVERY = 50  # steps between looks at the loss; each look makes the host wait for the device
@@ -20,6 +21,10 @@ CHECK_EVERY = 50  # steps between looks at the loss; each look makes the host wa
 
 class Objective(nn.Module):
     """What the loop trains. `forward(scans, positions, rng)` returns scalars by name, "loss" among them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.observed: dict[str, Tensor] = {}  # for `summarise_epoch`; the loop checkpoints and empties it
 
     def summarise_epoch(self) -> dict[str, float]:
         """Figures for the history that are too costly to take at every step."""
@@ -55,55 +60,60 @@ class Recipe:
         return torch.optim.SGD(weights, self.lr, 0.9, 0, self.weight_decay, nesterov, fused=True)
 
 
-def train(objective: Objective, feed: Feed, recipe: Recipe, checkpoint: Path | None = None) -> History:
-    """Train in place, and return a row of history an epoch. A checkpoint that exists is resumed."""
+def train(objective: Objective, feed: Feed, recipe: Recipe, path: Path | None = None) -> History:
+    """Train in place, and return a row of history an epoch. A checkpoint at `path` is kept, and resumed."""
     place(objective, feed.device).train()
-    optimizer = recipe.make_optimizer(objective)
-    history = load_checkpoint(checkpoint, objective, optimizer) if checkpoint and checkpoint.exists() else []
-    steps, batch_size = recipe.steps_per_epoch(len(feed)), min(recipe.batch_size, len(feed))
-    rng = torch.Generator(feed.device)
+    optimizer, rng = recipe.make_optimizer(objective), torch.Generator(feed.device)
+    checkpoint = Checkpoint(path, objective, optimizer, rng)
+    progress, model = checkpoint.load(), replicated(objective, feed.device)
+    steps = recipe.steps_per_epoch(len(feed))
+    batch_size = min(recipe.batch_size, len(feed) - len(feed) % processes())
 
-    bar = tqdm(None, recipe.name, recipe.epochs * steps, initial=len(history) * steps, mininterval=0.5)
+    done, quiet = len(progress.history) * steps + progress.step, {} if is_leader() else {"disable": True}
+    bar = tqdm(None, recipe.name, recipe.epochs * steps, initial=done, mininterval=0.5, **quiet)
     with bar, cudnn_settings(autotune=True), reusing_memory(feed.device):
-        for epoch in range(len(history), recipe.epochs):
-            started = time.perf_counter()
+        for epoch in range(len(progress.history), recipe.epochs):
+            started = time.perf_counter() - progress.seconds
             shuffle = np.random.default_rng([recipe.seed, epoch])
             order = shuffle.permutation(len(feed))[: steps * batch_size].reshape(steps, batch_size)
-            rng.manual_seed(int(shuffle.integers(2**32)))
-            totals: dict[str, Tensor] = {}
+            if progress.step == 0:
+                rng.manual_seed(int(shuffle.integers(2**32)))
+            objective.observed = progress.observed
 
-            for step, (scans, positions) in enumerate(feed.batches(order), 1):
-                optimizer.param_groups[0]["lr"] = rate = recipe.rate(epoch * steps + step - 1, steps)
-                terms = objective(scans, positions, rng)
+            for scans, positions in feed.batches(order[progress.step :, own_rows()]):
+                optimizer.param_groups[0]["lr"] = rate = recipe.rate(epoch * steps + progress.step, steps)
+                terms = model(scans, positions, rng)
                 terms["loss"].backward()
                 optimizer.step()
                 optimizer.zero_grad()
-                totals = {name: totals.get(name, 0) + value.detach() for name, value in terms.items()}
-                if step % CHECK_EVERY == 0 or step == steps:
-                    _check_finite(totals, objective, recipe, epoch, checkpoint)
-                    bar.set_postfix(epoch=epoch + 1, loss=float(totals["loss"]) / step, refresh=False)
+                progress.totals = {n: progress.totals.get(n, 0) + term.detach() for n, term in terms.items()}
+                progress.step, progress.seconds = progress.step + 1, time.perf_counter() - started
+                save = progress.step < steps and checkpoint.due(epoch_ended=False)
+                if save or progress.step % CHECK_EVERY == 0 or progress.step == steps:
+                    _check_finite(progress, objective, recipe, path)
+                    loss = float(progress.totals["loss"]) / progress.step
+                    bar.set_postfix(epoch=epoch + 1, loss=loss, refresh=False)
+                if save:
+                    checkpoint.save(progress)
                 bar.update()
 
-            means = {name: float(total) / steps for name, total in totals.items()}
+            means = {name: float(total) / steps for name, total in progress.totals.items()}
             timing = {"lr": rate, "seconds": time.perf_counter() - started}
-            history.append({"epoch": epoch + 1} | means | objective.summarise_epoch() | timing)
-            if checkpoint:
-                save_checkpoint(checkpoint, objective, optimizer, history)
-    return history
+            row = {"epoch": epoch + 1} | means | objective.summarise_epoch() | timing
+            progress = Progress([*progress.history, row])
+            if epoch + 1 == recipe.epochs or checkpoint.due(epoch_ended=True):
+                checkpoint.save(progress)
+    return progress.history
 
 
-def _check_finite(
-    totals: dict[str, Tensor], model: nn.Module, recipe: Recipe, epoch: int, checkpoint: Path | None
-) -> None:
+def _check_finite(progress: Progress, model: nn.Module, recipe: Recipe, path: Path | None) -> None:
     """Stop before a bad state can replace a good checkpoint. The last step can spoil the weights unseen."""
     weights = torch.stack([value.sum().float() for value in model.state_dict().values() if value.numel()])
-    if bad := [name for name, value in (totals | {"weights": weights}).items() if not value.isfinite().all()]:
-        kept = (
-            f" The checkpoint of epoch {epoch} is intact in {checkpoint.parent}."
-            if checkpoint and epoch
-            else ""
-        )
+    if bad := [
+        name for name, x in (progress.totals | {"weights": weights}).items() if not x.isfinite().all()
+    ]:
+        kept = f" The last checkpoint is intact in {path.parent}." if path and path.exists() else ""
         raise RetilidError(
-            f"{recipe.name} stopped in epoch {epoch + 1}, with non-finite {', '.join(bad)}.{kept} "
-            f"Start a new run with {recipe.remedy}, or with precision=float32."
+            f"{recipe.name} stopped in epoch {len(progress.history) + 1}, with non-finite {', '.join(bad)}."
+            f"{kept} Start a new run with {recipe.remedy}, or with precision=float32."
         )

@@ -1,12 +1,10 @@
 """Pre-training: a self-supervised method's loss, less beta times the LID term (Eq. 11)."""
 
-import math
-from collections import deque
-
 import torch
 from torch import Generator, Tensor
 
 from retilid.config import Config
+from retilid.distributed import gather
 from retilid.geometry.estimators import effective_rank
 from retilid.geometry.regularizer import LIDRegularizer
 from retilid.methods import METHODS
@@ -25,8 +23,6 @@ class Pretraining(Objective):
             torch.default_generator.manual_seed(config.seed)
             self.method = METHODS[config.method](starting_encoder(config), config)
         self.regularizer, self.beta = LIDRegularizer(config.k, config.form, config.queue_size), config.beta
-        self.recent: deque[Tensor] = deque(maxlen=math.ceil(RANK_ROWS / (2 * config.batch_size)))
-        self.lids: list[Tensor] = []
 
     @property
     def encoder(self) -> Encoder:
@@ -34,19 +30,21 @@ class Pretraining(Objective):
 
     def forward(self, scans: Tensor, positions: Tensor, rng: Generator) -> dict[str, Tensor]:
         ssl_loss, y = self.method(scans, rng)
+        y = gather(y)
         lid_term = self.regularizer(y if self.beta else y.detach())  # at beta 0 it only keeps the record
-        self.recent.append(y.detach())
-        self.lids.append(self.regularizer.lids)
+
+        lids, seen = self.regularizer.lids, self.observed
+        sums = torch.stack([lids.log().sum(), (lids < 1).sum(), torch.ones_like(lids).sum()])
+        seen["lid_sums"] = seen.get("lid_sums", 0) + sums
+        seen["recent"] = torch.cat([y.detach(), seen.get("recent", y.new_empty(0))])[:RANK_ROWS]
         return {"ssl_loss": ssl_loss, "lid_term": lid_term, "loss": ssl_loss - self.beta * lid_term}
 
     def summarise_epoch(self) -> dict[str, float]:
-        lids, features = torch.cat(self.lids), torch.cat(list(self.recent))
-        self.lids.clear()
-        self.recent.clear()
+        mean_log, below_1, _ = self.observed["lid_sums"] / self.observed["lid_sums"][2]
         return {
-            "lid": float(lids.log().mean().exp()),
-            "lid_below_1": float((lids < 1).float().mean()),
-            "effective_rank": effective_rank(features),
+            "lid": float(mean_log.exp()),
+            "lid_below_1": float(below_1),
+            "effective_rank": effective_rank(self.observed["recent"]),
         }
 
 

@@ -3,6 +3,7 @@
 import math
 from copy import deepcopy
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -51,7 +52,7 @@ class Supervised(Objective):
         return {"loss": (losses * self.class_weights[labels]).mean()}
 
 
-def linear_recipe(config: Config, seed: int) -> Recipe:
+def linear_recipe(config: Config) -> Recipe:
     """Table 3 and section 4.2.3."""
     return Recipe(
         name="Linear evaluation",
@@ -60,12 +61,12 @@ def linear_recipe(config: Config, seed: int) -> Recipe:
         optimizer="nesterov",
         lr=0.3,
         weight_decay=1e-4,
-        seed=seed,
+        seed=config.seed,
         remedy="more epochs of pre-training",
     )
 
 
-def finetune_recipe(config: Config, seed: int, scans: int) -> Recipe:
+def finetune_recipe(config: Config, scans: int) -> Recipe:
     """`finetune_epochs`, or more where a small set would get fewer than `finetune_steps` steps."""
     recipe = Recipe(
         name="Fine-tuning",
@@ -75,7 +76,7 @@ def finetune_recipe(config: Config, seed: int, scans: int) -> Recipe:
         lr=config.finetune_lr,
         weight_decay=0.05,
         warmup=0.1,
-        seed=seed,
+        seed=config.seed,
         remedy="a lower finetune_lr",
     )
     needed = math.ceil(config.finetune_steps / recipe.steps_per_epoch(scans))
@@ -83,12 +84,17 @@ def finetune_recipe(config: Config, seed: int, scans: int) -> Recipe:
 
 
 def train_classifier(
-    encoder: Encoder, feed: Feed, labels: np.ndarray, config: Config, protocol: str, seed: int, balanced: bool
+    encoder: Encoder,
+    feed: Feed,
+    labels: np.ndarray,
+    config: Config,
+    balanced: bool,
+    checkpoint: Path | None = None,
 ) -> Classifier:
-    """Run the "linear" or "finetune" protocol on class numbers. `encoder` itself is left as it is."""
-    frozen = protocol == "linear"
+    """Run `config.classifier`, "linear" or "finetune", on class numbers. `encoder` is left as it is."""
+    frozen = config.classifier == "linear"
     objective = Supervised(encoder, labels, config, frozen=frozen, balanced=balanced)
-    train(
-        objective, feed, linear_recipe(config, seed) if frozen else finetune_recipe(config, seed, len(feed))
-    )
+    recipe = linear_recipe(config) if frozen else finetune_recipe(config, len(feed))
+    name = f"{recipe.name} ({checkpoint.stem})" if checkpoint else recipe.name
+    train(objective, feed, replace(recipe, name=name), checkpoint)
     return objective.classifier

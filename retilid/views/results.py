@@ -61,3 +61,25 @@ def roc_and_pr(curves: pd.DataFrame, title: str) -> go.Figure:
     figure.update_xaxes(range=[-0.02, 1.02]).update_yaxes(range=[-0.02, 1.02])
     axes = {"xaxis_title": "1 - specificity", "yaxis_title": "sensitivity"}
     return finish(figure, title, 420, xaxis2_title="recall", yaxis2_title="precision", **axes)
+
+
+def reliability(bands: pd.DataFrame, title: str) -> go.Figure:
+    """From the table that `analysis.calibration.reliability` returns."""
+    figure = go.Figure()
+    figure.add_scatter(
+        x=[0, 1], y=[0, 1], mode="lines", line={"dash": "dash", "color": GREY}, name="calibrated"
+    )
+    figure.add_scatter(
+        x=bands["confidence"],
+        y=bands["accuracy"],
+        error_y={"array": bands["high"] - bands["accuracy"], "arrayminus": bands["accuracy"] - bands["low"]},
+        text=[f"{count:,} " for count in bands["scans"]],
+        textposition="top left",
+        mode="markers+text",
+        marker={"size": 9, "color": PALETTE[0]},
+        name="so many scans, with a 95% interval",
+    )
+    figure.update_traces(error_y={"thickness": 1, "color": PALETTE[0]}, selector=1)
+    figure.update_xaxes(title="probability given to the predicted class", tickformat=".0%", range=[0, 1.03])
+    figure.update_yaxes(title="share that is right", tickformat=".0%", range=[-0.02, 1.08])
+    return finish(figure, title, 440)

@@ -1,0 +1,108 @@
+"""Matching the rows of a label table to scans."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+import pandas as pd
+
+from retilid.data.layouts import SPLITS, UNLABELLED_FOLDERS, folded, one_spelling
+from retilid.data.sheets import read_table
+from retilid.errors import RetilidError, check_choice
+
+MOST_NAMED = 10  # faulty rows in one message
+
+
+def _parts(path: str) -> tuple[str, ...]:
+    return tuple(
+        part.strip() for part in re.split(r"[\\/]", path.strip('"')) if part.strip() not in ("", ".")
+    )
+
+
+class Finder:
+    """The scans that a path stands for, as a table writes it: in part, in full, or without its suffix."""
+
+    def __init__(self, files: Iterable[str]) -> None:
+        self.rows: dict[tuple[str, ...], list[int]] = defaultdict(list)  # of each file and folder
+        for row, file in enumerate(files):
+            parts = tuple(file.split("/"))
+            for depth in range(len(parts)):
+                self.rows[parts[: depth + 1]].append(row)
+        self.endings: dict[tuple[str, ...], list[tuple[str, ...]]] = defaultdict(list)
+        for parts in self.rows:
+            *folders, name = map(folded, parts)
+            stem = name.rpartition(".")[0]
+            bare = stem.lstrip("0") or "0" if stem.isdigit() else stem  # spreadsheets turn 007 into 7
+            for spelling in {name, stem, bare} - {""}:
+                for start in range(len(parts)):
+                    self.endings[*folders[start:], spelling].append(parts)
+
+    def find(self, path: str) -> list[int]:
+        if (parts := _parts(path)) in self.rows:
+            return self.rows[parts]
+        key = tuple(map(folded, parts))
+        for start in range(len(key)):  # a longer path, as from another computer, must end in a whole one here
+            matches = [
+                m for m in self.endings.get(key[start:], []) if start == 0 or len(m) == len(key) - start
+            ]
+            if len(matches) > 1:
+                first, second, *_ = map("/".join, matches)
+                raise RetilidError(f"{path!r} could be {first} or {second}; write its whole path")
+            if matches:
+                return self.rows[matches[0]]
+        raise RetilidError(f"no scan matches {path!r}" if path else "it names no file")
+
+
+def _scans_of(row: dict[str, str], finder: Finder, slices: list[str]) -> tuple[int, ...]:
+    scans = finder.find(row["file"])
+    if errors := [cell for cell in row.values() if re.fullmatch(r"#(N/A|[A-Z/0]+[!?])", cell)]:
+        raise RetilidError(f"{errors[0]} is a spreadsheet error")
+    if row["split"]:
+        check_choice("split", row["split"].lower(), SPLITS)
+    if row["slice"]:
+        wanted = re.sub(r"^0+(?=\d)|[.,]0+$", "", row["slice"])
+        if not (chosen := [scan for scan in scans if (slices[scan] or "0") == wanted]):
+            last = slices[scans[-1]] or 0
+            raise RetilidError(f"{row['file']!r} has no slice {row['slice']}; they run from 0 to {last}")
+        scans = chosen
+    return tuple(scans)
+
+
+def apply_labels(table: pd.DataFrame, path: Path, classes: Iterable[str] = ()) -> pd.DataFrame:
+    """`table` with the file's labels and no others, and with its patients and splits where it gives them.
+
+    Labels take the spelling of the known `classes`. A slice's row overrides its volume's.
+    """
+    given, finder, slices = read_table(path), Finder(table["file"].tolist()), table["slice"].tolist()
+    given["label"] = one_spelling(given["label"], classes).mask(
+        given["label"].str.lower().isin(UNLABELLED_FOLDERS), ""
+    )
+    given["patient"] = one_spelling(given["patient"])
+    claims: dict[tuple[tuple[int, ...], str], tuple[str, int]] = {}  # (scans, column): (value, row)
+    faults = []
+    for number, row in given.to_dict("index").items():
+        try:
+            scans = _scans_of(row, finder, slices)
+            row["split"] = SPLITS.get(row["split"].lower(), "")
+            for column in filter(row.get, ("label", "patient", "split")):
+                value, earlier = claims.setdefault((scans, column), (row[column], number))
+                if value != row[column]:
+                    raise RetilidError(
+                        f"{row['file']!r} has the {column} {row[column]!r}, but {value!r} in row {earlier}"
+                    )
+        except RetilidError as error:
+            faults.append(f"Row {number}: {str(error).rstrip('.')}.")
+    if faults:
+        more = f" And {len(faults) - MOST_NAMED:,} more." * (len(faults) > MOST_NAMED)
+        raise RetilidError(f"Correct {len(faults):,} row(s) of {path}. {' '.join(faults[:MOST_NAMED])}{more}")
+
+    columns = {
+        "label": [""] * len(table),
+        "patient": table["patient"].tolist(),
+        "split": table["split"].tolist(),
+    }
+    for (scans, column), (value, _) in sorted(claims.items(), key=lambda claim: -len(claim[0][0])):
+        for scan in scans:
+            columns[column][scan] = value
+    return table.assign(**columns)

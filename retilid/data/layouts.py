@@ -1,0 +1,153 @@
+"""Finding scan files, and what their paths say of class, patient, volume and split."""
+
+import os
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable
+from itertools import takewhile
+from pathlib import Path
+
+import pandas as pd
+
+from retilid.data.formats import READERS, is_scan
+from retilid.errors import RetilidError
+
+SPLITS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validation"], "val"),
+    **dict.fromkeys(["test", "testing"], "test"),
+}
+UNLABELLED_FOLDERS = ("unlabelled", "unlabeled")
+# Kermany: CNV-1016042-1.jpeg. OCTDL: amd_3441858_4.jpg. The number alone is the patient, whatever the class.
+PATIENT_FILE = re.compile(r"(?:(?:CNV|DME|DRUSEN|NORMAL)-|(?:amd|dme|erm|no|rao|rvo|vid)_)(\d+)[-_]\d+", re.I)
+PATIENT_FOLDER = re.compile(r"(?:patient|pat|pt|participant|subject|subj|sub|p(?=\d\d))[ _-]?\d+", re.I)
+# A patient's folder of slices. BOE: AMD1/TIFFs/. TMI: AMD (1)/ or AMD (1).E2E/.
+SLICE_FOLDER = re.compile(r"(?:^|/)((AMD|DME|NORMAL)(?:\d+(?=/TIFFs/)| ?\(\d+\)))(?:\.E2E)?/", re.I)
+
+
+def _refuse(error: OSError) -> None:
+    raise error  # os.walk would pass over an unreadable folder, and a class with it
+
+
+def find_files(folder: Path) -> list[str]:
+    """The scan files under a folder, relative to it: sorted by path, but a folder of slices by number."""
+    found = []
+    for parent, folders, names in os.walk(folder, onerror=_refuse, followlinks=True):
+        if "OCT" in folders and "chest_xray" in folders:  # Kermany's archive holds both
+            folders.remove("chest_xray")
+        folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
+        inside = "".join(f"{part}/" for part in Path(parent).relative_to(folder).parts)
+        numbered = SLICE_FOLDER.search(f"{Path(parent).as_posix()}/")
+        for name in names:
+            if name[0] != "." and is_scan(parent, name):
+                key = re.sub(r"\d+", lambda number: number[0].zfill(12), name) if numbered else name
+                found.append((inside + key, inside + name))
+    if not found:
+        raise RetilidError(f"{folder} holds no scans. Give a folder of {', '.join(READERS)} files.")
+    return _check_names([file for _, file in sorted(found)])
+
+
+def _check_names(files: list[str]) -> list[str]:
+    if garbled := next(filter(re.compile(r"[\ud800-\udfff]").search, files), None):
+        raise RetilidError(f"The name {garbled!a} is not valid UTF-8, so no table can hold it. Rename it.")
+    return files
+
+
+def list_scans(paths: str | Path | Iterable[str | Path]) -> list[Path]:
+    """The files that one or more paths stand for, in the order given: a folder means the scans under it."""
+    files = []
+    for given in [paths] if isinstance(paths, str | Path) else paths:
+        path = Path(given).expanduser()
+        if not path.exists():
+            raise RetilidError(f"{path} does not exist. Check the path.")
+        _check_names([str(path)])
+        files += [path / file for file in find_files(path)] if path.is_dir() else [path]
+    if not files:
+        raise RetilidError("No scans were given. Give at least one file or folder.")
+    return files
+
+
+def owners(files: Iterable[str]) -> pd.DataFrame:
+    """For each POSIX path, its `patient` and, if it is one slice in a folder of them, that `volume`."""
+    rows = []
+    for file in files:
+        *folders, name = file.split("/")
+        if slices := SLICE_FOLDER.search(file):
+            rows.append((slices[1], "/".join(folders)))
+        elif named := PATIENT_FILE.match(name):
+            rows.append((named[1], ""))
+        else:
+            rows.append((next(filter(PATIENT_FOLDER.fullmatch, folders[::-1]), ""), ""))
+    return pd.DataFrame(rows, columns=["patient", "volume"])
+
+
+def folded(text: str) -> str:
+    """Text without the differences that people do not mean: case, spacing and how accents are encoded."""
+    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
+
+
+def one_spelling(names: pd.Series, preferred: Iterable[str] = ()) -> pd.Series:
+    """Names that fold alike, all spelt as in `preferred`, or else in their commonest way."""
+    counts = Counter(names.tolist())
+    ranked = [*preferred, *sorted(counts, key=lambda name: (-counts[name], name))]
+    spellings = {folded(name): name for name in reversed(ranked)}
+    return names.map({name: spellings[folded(name)] for name in counts})
+
+
+def _split_of(folder: str) -> str:
+    return SPLITS.get(folder.strip().lower(), "")
+
+
+def _wrapper(folders: dict[str, list[str]], example: str) -> list[str]:
+    """The folders that an archive puts around the data, as in CellData/OCT. `example` is any file."""
+    above_splits = {
+        tuple(parts[:depth]): folder
+        for folder, parts in folders.items()
+        for depth in range(len(parts))
+        if _split_of(parts[depth])
+    }
+    if len(above_splits) > 1:
+        first, second, *_ = above_splits.values()
+        raise RetilidError(
+            f"{first} and {second} have split folders in different places. Give the folder that directly "
+            "holds train, with the class folders inside each split."
+        )
+    if above_splits:
+        return list(*above_splits)
+    levels = zip(*folders.values(), strict=False)
+    shared = [names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels)]
+    *parents, name = example.split("/")
+    if slices := SLICE_FOLDER.search(example):
+        return shared[: example.count("/", 0, slices.start(1))]
+    in_class_folder = parents and PATIENT_FILE.match(name) and name.lower().startswith(parents[-1].lower())
+    return shared[: len(parents) - 1] if in_class_folder else []
+
+
+def _place(parts: list[str]) -> tuple[str, str, int]:
+    """From [split/][class/]...: the split, the class, and how many folders name them."""
+    split = _split_of(parts[0]) if parts else ""
+    parts = parts[bool(split) :]
+    if not parts or parts[0].lower() in UNLABELLED_FOLDERS or PATIENT_FOLDER.fullmatch(parts[0]):
+        label = ""
+    elif slices := SLICE_FOLDER.match("/".join([*parts, ""])):
+        label = slices[2]
+    else:
+        label = re.sub(r"(?i)^(AMD|DME|NORMAL) ?Part ?\d+$", r"\1", parts[0].strip())  # TMI: AMD Part1
+    return split, label, bool(split) + 1
+
+
+def places(files: list[str]) -> pd.DataFrame:
+    """For each path inside a data folder: its `split`, its `label`, and the `subfolder` of its class."""
+    parents = [file.rpartition("/")[0] for file in files]
+    folders = {parent: parent.split("/") if parent else [] for parent in parents}
+    wrapper, found = _wrapper(folders, files[0]), {}
+    for folder, parts in folders.items():
+        start = len(wrapper) if parts[: len(wrapper)] == wrapper else 0
+        split, label, depth = _place(parts[start:])
+        found[folder] = split, label, "/".join(parts[: start + depth + 1]) * (len(parts) > start + depth)
+    table = pd.DataFrame([found[parent] for parent in parents], columns=["split", "label", "subfolder"])
+    strays = table.index[(table["split"] == "") & (table["label"] != "")]
+    if len(strays) and table["split"].ne("").any():
+        raise RetilidError(f"{files[strays[0]]} lies outside train, val and test. Move its folder into one.")
+    return table.assign(label=one_spelling(table["label"]))

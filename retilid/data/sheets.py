@@ -1,0 +1,91 @@
+"""The rows of a label table, from CSV or xlsx as spreadsheets save them."""
+
+import csv
+import io
+import re
+from pathlib import Path
+
+import pandas as pd
+
+from retilid.errors import RetilidError
+
+HEADINGS = {  # each column's names, best first; "file_name", "disease" and "patient_id" are OCTDL's
+    "file": ["file", "filename", "filepath", "path", "image", "imagename"],
+    "label": ["label", "class", "diagnosis", "disease"],
+    "slice": ["slice"],
+    "patient": ["patient", "patientid", "subject", "subjectid"],
+    "split": ["split"],
+}
+
+Grid = list[list[str]]
+
+
+def _csv_grids(path: Path) -> dict[str, Grid]:
+    """The file under each separator that it might use."""
+    from charset_normalizer import from_bytes
+
+    text = from_bytes(path.read_bytes(), threshold=1, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
+    if text is None:
+        raise RetilidError(f"{path} is not text. Save the table as CSV UTF-8 or as .xlsx.")
+    return {
+        repr(mark): list(csv.reader(io.StringIO(str(text), None), delimiter=mark, skipinitialspace=True))
+        for mark in ",;\t|"
+    }
+
+
+def _workbook_grids(path: Path) -> dict[str, Grid]:
+    from openpyxl import load_workbook
+
+    grids = {}
+    for sheet in load_workbook(io.BytesIO(path.read_bytes()), data_only=True).worksheets:
+        grid = [["" if value is None else str(value) for value in row] for row in sheet.values]
+        for merged in sheet.merged_cells.ranges:  # one patient or label written across several rows
+            for row in grid[merged.min_row : merged.max_row]:
+                row[merged.min_col - 1] = grid[merged.min_row - 1][merged.min_col - 1]
+        grids[f"sheet {sheet.title!r}"] = grid
+    return grids
+
+
+def _columns(row: list[str]) -> dict[str, list[int]]:
+    """Where each column is, if this row is the header."""
+    names = [re.sub(r"[\W_]", "", cell).lower() for cell in row]
+    best = {column: next(filter(names.__contains__, known), None) for column, known in HEADINGS.items()}
+    found = {column: [i for i, name in enumerate(names) if name == best[column]] for column in best}
+    return {column: at for column, at in found.items() if at} if found["file"] and found["label"] else {}
+
+
+def _clean(cell: str) -> str:
+    """Without stray spaces, or the apostrophe or ="..." that protects text from a spreadsheet."""
+    return re.sub(r"""^'(?=[=+\-@'])|^="(.*)"$""", r"\1", cell.strip().strip("\u200b\ufeff"))
+
+
+def read_table(path: Path) -> pd.DataFrame:
+    """Columns file, label, slice, patient and split as text, indexed by row number in the spreadsheet."""
+    if not path.is_file():
+        raise RetilidError(f"There is no label table {path}. Check the path.")
+    try:
+        grids = _workbook_grids(path) if path.suffix.lower() in (".xlsx", ".xlsm") else _csv_grids(path)
+    except (RetilidError, OSError):
+        raise
+    except Exception as error:  # openpyxl raises many unrelated types
+        raise RetilidError(f"Cannot read {path}: {error}. Save it again, as CSV UTF-8 or .xlsx.") from error
+    starts = {
+        name: next((i for i, r in enumerate(grid) if _columns(r)), None) for name, grid in grids.items()
+    }
+    tables = {name: start for name, start in starts.items() if start is not None}
+    if not tables:
+        raise RetilidError(f"{path} has no header row with the columns file and label. Add one.")
+    if len(tables) > 1:
+        raise RetilidError(f"{path} has a label table in {' and in '.join(tables)}. Keep one.")
+    ((name, start),) = tables.items()
+    header, rows = grids[name][start], {}
+    columns = _columns(header)
+    if twice := [column for column, at in columns.items() if len(at) > 1]:
+        raise RetilidError(f"{path}, row {start + 1}: two columns are named {twice[0]}. Keep one.")
+    for number, row in enumerate(grids[name][start + 1 :], start + 2):
+        cells = {column: _clean(row[at]) if at < len(row) else "" for column, (at,) in columns.items()}
+        if "".join(row[len(header) :]).strip() or any("\n" in cell for cell in cells.values()):
+            raise RetilidError(f"{path}, row {number}: its cells do not fit the header. Check its quotes.")
+        if any(cells.values()) and row != header:
+            rows[number] = cells
+    return pd.DataFrame(list(rows.values()), list(rows), list(HEADINGS), dtype=object).fillna("").astype(str)

@@ -1,0 +1,93 @@
+"""What ties a run folder to its settings and data, and keeps two commands from writing to it at once."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from filelock import FileLock, Timeout
+
+from retilid import __version__, runs
+from retilid.config import Config
+from retilid.data.scans import Scans
+from retilid.errors import RetilidError
+from retilid.files import remove_partials, write_csv, write_json
+from retilid.runs import Run
+
+LIBRARIES = ("numpy", "pillow", "scikit-learn", "scipy", "timm", "torch")
+SPLIT_COLUMNS = ["file", "slice", "label", "patient", "split", "group", "leak", "pretraining"]
+
+
+def _identity(config: Config) -> dict[str, Any]:
+    return {name: value for name, value in asdict(config).items() if name != "device"}
+
+
+def run_folder(scans: Scans, config: Config, out: str | Path | None) -> Path:
+    """`out`, or a folder named after the data and the settings. It must be new, or hold this very run."""
+    key = (scans.fingerprint, _identity(config), *filter(None, [scans.labelling]))
+    name = (
+        f"{scans.name}-{config.method}-{config.encoder}-{hashlib.sha256(repr(key).encode()).hexdigest()[:8]}"
+    )
+    folder = Path(out).expanduser() if out else Path("runs", name)
+    contents = {path.name for path in folder.glob("[!.]*")}
+    if runs.CONFIG not in contents:
+        if contents or folder.is_file():
+            raise RetilidError(f"{folder} is in use and is not a run. Choose a new or empty folder.")
+        return folder
+    run = Run.open(folder)
+    there, here = _identity(run.config), _identity(config)
+    differences = [f"{name}={there[name]}, not {here[name]}" for name in here if here[name] != there[name]]
+    if run.data["fingerprint"] != scans.fingerprint:
+        differences.insert(0, f"other data ({run.difference(scans)})")
+    if differences:
+        raise RetilidError(f"{folder} holds a run with {'; '.join(differences)}. Choose another folder.")
+    if scans.labelling not in (None, run.data.get("labelling")):
+        raise RetilidError(
+            f"{folder} holds a run with other labels. Use `retilid fit`, or choose another folder."
+        )
+    return folder
+
+
+def current_split(scans: Scans, config: Config, out: str | Path | None) -> pd.DataFrame:
+    """The scans' table with the labels and split that their run has, or would have."""
+    if not ((folder := run_folder(scans, config, out)) / runs.SPLIT).exists():
+        split = scans.split(config)
+        return split.assign(pretraining=split["split"])
+    return scans.table.assign(**Run.open(folder).split[SPLIT_COLUMNS[2:]])
+
+
+def write_record(
+    folder: Path, scans: Scans, split: pd.DataFrame, config: Config, labelling: str | None
+) -> None:
+    data = {
+        "name": scans.title,
+        "folder": scans.source,
+        "fingerprint": scans.fingerprint,
+        "labelling": labelling,
+        "classes": sorted(set(split["label"]) - {""}),
+        "simulated": scans.simulated,
+    }
+    versions = {"retilid": __version__} | {name: version(name) for name in LIBRARIES}
+    record = {"format": runs.FORMAT, "settings": _identity(config), "data": data, "versions": versions}
+    write_json(record, folder / runs.CONFIG)
+    write_csv(split[SPLIT_COLUMNS], folder / runs.SPLIT)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The sole right to write to a run. The system releases it however the process ends."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout as error:
+        raise RetilidError(
+            f"Another command is working on {folder}. Wait for it to end, or stop it."
+        ) from error
+    with held:
+        for place in (folder, (folder / runs.FEATURES).parent):
+            remove_partials(place)
+        yield

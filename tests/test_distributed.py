@@ -1,0 +1,110 @@
+"""Two gloo processes on loopback against one process. torchrun runs this file as their script."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+import retilid
+from retilid import distributed
+from retilid.training import checkpoints, loop
+from retilid.training.feed import Feed
+from retilid.training.pretraining import Pretraining, pretraining_recipe
+
+CPU = torch.device("cpu")
+CONFIG = retilid.preset(
+    "demo",
+    epochs=2,
+    batch_size=16,
+    k=20,
+    queue_size=24,
+    beta=1,
+    finetune_steps=0,
+    finetune_epochs=1,
+    device="cpu",
+    precision="float32",
+)
+
+
+def gradients(folder):
+    """Of the second step, when the queue is full. BatchNorm is set aside, as only CUDA synchronises it."""
+    objective, found = Pretraining(CONFIG), {}
+    for module in objective.modules():
+        if hasattr(module, "running_mean"):
+            module.forward = lambda x, layer=module: (x.movedim(1, -1) * layer.weight + layer.bias).movedim(
+                -1, 1
+            )
+
+    def record(*_):
+        found.update(
+            {name: weight.grad.contiguous().clone() for name, weight in objective.named_parameters()}
+        )
+
+    feed = Feed(retilid.load_scans(folder).images(CONFIG), np.arange(16), CPU)
+    recipe = loop.Recipe(**vars(pretraining_recipe(CONFIG)) | {"lr": 0})
+    with register_optimizer_step_pre_hook(record), distributed.together(CPU):
+        loop.train(objective, feed, recipe)
+    return found
+
+
+def two_processes(folder, out):
+    save_file(gradients(folder), f"{out}/gradients-{os.environ['RANK']}")
+    retilid.pretrain(folder, CONFIG, f"{out}/whole", evaluate=False)
+
+    checkpoints.SAVE_EVERY = checkpoints.WORK_PER_SAVE = 0
+    steps, forward = iter(range(99)), Pretraining.forward
+    Pretraining.forward = lambda *call: forward(*call) if next(steps) != 4 else sys.exit()  # inside epoch 2
+    retilid.pretrain(folder, CONFIG, f"{out}/broken")
+
+
+def torchrun(*words):
+    start = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    start += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    result = subprocess.run(
+        [*start, *map(str, words)],
+        capture_output=True,
+        text=True,
+        env=os.environ | loopback,
+        timeout=200,
+        check=False,
+    )
+    assert result.returncode == 0, result.stderr[-3000:]
+    return result
+
+
+@pytest.fixture(scope="module")
+def out(folder, tmp_path_factory):
+    torchrun(__file__, folder, out := tmp_path_factory.mktemp("two"))
+    return out
+
+
+def test_two_processes_find_the_gradients_of_one(folder, out):
+    for name, alone in gradients(folder).items():
+        for rank in range(2):
+            assert (load_file(out / f"gradients-{rank}")[name] - alone).norm() < 0.01 * alone.norm(), name
+
+
+def test_the_command_resumes_two_processes_to_the_same_weights(folder, out):
+    assert (out / "broken/checkpoint.safetensors").exists()
+    settings = [f"--set={name}={value}" for name, value in vars(CONFIG).items()]
+    result = torchrun("-m", "retilid", "pretrain", folder, "--out", out / "broken", *settings)
+    assert result.stdout.count("Accuracy") == 1 and " 4/6 " in result.stderr and " 0/6 " not in result.stderr
+    assert (out / "broken/encoder.safetensors").read_bytes() == (
+        out / "whole/encoder.safetensors"
+    ).read_bytes()
+
+
+def test_an_uneven_share_is_refused(scans, tmp_path, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    with pytest.raises(retilid.RetilidError, match="3 processes cannot share batch_size=16"):
+        retilid.pretrain(scans, CONFIG, tmp_path)
+
+
+if __name__ == "__main__":
+    two_processes(*sys.argv[1:])
