@@ -49,7 +49,7 @@ def measure(*words: object) -> str:
             peak = max(peak, sum(size.rss - size.shared for size in sizes))
         except psutil.Error:  # one has just ended
             continue
-        time.sleep(0.1)
+        time.sleep(0.25)
     if process.returncode:
         sys.exit(f"{words} failed")
     return f"{time.perf_counter() - started:,.0f} s, {peak / 1e9:.1f} GB"

@@ -21,7 +21,9 @@ def fit_probe(features: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.
 
     Returns the weight (classes, d) and bias (classes,) of one linear layer that takes the raw features.
     """
-    scaler = StandardScaler().fit(features)
+    scaler = StandardScaler()
+    for start in range(0, len(features), 4096):  # all at once, it would make two copies in float64
+        scaler.partial_fit(features[start : start + 4096])
     model = LogisticRegression(C=0.1, class_weight="balanced", max_iter=1000)
     model.fit(scaler.transform(features), labels)
     weight = model.coef_ / scaler.scale_
