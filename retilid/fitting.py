@@ -10,9 +10,8 @@ import pandas as pd
 import torch
 
 from retilid import records, runs
-from retilid.analysis.classifiers import Task, calibrated_classifier, cross_validate
+from retilid.analysis.classifiers import Task, calibrated, cross_validate
 from retilid.analysis.evaluation import score
-from retilid.analysis.familiarity import MOST_SCANS, Familiar
 from retilid.analysis.metrics import Scorer
 from retilid.analysis.predictions import classify, tabulate
 from retilid.data.audit import size_shortcut
@@ -22,7 +21,6 @@ from retilid.errors import RetilidError
 from retilid.files import remove, write_csv, write_json
 from retilid.runs import Run
 from retilid.training.checkpoints import save_tensors
-from retilid.training.feed import infer
 
 UNFINISHED = "unfinished"
 MOST_CLASSES = 100
@@ -108,17 +106,11 @@ def _train_and_score(task: Task) -> Iterator[dict[str, Any]]:
         return table[[f"p_{label}" for label in task.classes]].to_numpy()
 
     held_out = cross_validate(task)
-    classifier, temperature = calibrated_classifier(task, held_out)
+    classifier, temperature, familiar = calibrated(task, held_out)
     save_tensors(classifier.state_dict(), task.work / runs.CLASSIFIER)
+    if familiar:
+        save_tensors({k: torch.tensor(v) for k, v in asdict(familiar).items()}, task.work / runs.FAMILIAR)
     yield {"calibration": {"temperature": temperature, "scans": len(held_out.rows)}}
-
-    sample = np.sort(
-        np.random.default_rng(0).permutation(np.flatnonzero(split["split"] == "train"))[:MOST_SCANS]
-    )
-    familiar = Familiar.around(
-        infer(classifier.encoder, task.images, sample, task.config), task.groups[sample]
-    )
-    save_tensors({k: torch.tensor(v) for k, v in asdict(familiar).items()}, task.work / runs.FAMILIAR)
 
     def predict(rows: np.ndarray) -> pd.DataFrame:
         flags = split["flag"].to_numpy()[rows]

@@ -114,7 +114,7 @@ class Run:
 
     @cached_property
     def familiar(self) -> Familiar | None:
-        """The region of the training scans. Format 1 has none."""
+        """The region of the training scans; None in format 1, or if no patient could be held out."""
         if not (self.folder / FAMILIAR).exists():
             return None
         with self._reading(FAMILIAR) as path:

@@ -151,7 +151,7 @@ def predicted(run: Run, table: pd.DataFrame, unit: str) -> Iterator[str]:
     yield f"{len(table):,} {unit}(s): {'; '.join(filter(None, outcomes))}."
     yield from table.attrs["problems"]
     if run.familiar is None:
-        yield "This run is not calibrated and cannot flag unfamiliar scans. `retilid fit` on it adds both."
+        yield "Not calibrated, and blind to unfamiliar scans. `retilid fit` on several patients mends both."
     if run.data["simulated"]:
         yield "This model was trained on simulated scans, and says nothing about real ones."
 

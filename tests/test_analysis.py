@@ -119,3 +119,11 @@ def test_maps_land_on_the_original_scan_and_say_when_blank(quick, folder, settin
     assert (found.label, found.blank, found.heat.shape) == ("spot", False, scan.shape)
     assert np.argwhere(found.heat > 0.5).mean(0) == pytest.approx([row - 0.5, 229.5], abs=2)
     assert explain(classifier, ["spot", "none"], scan, quick(**settings), "none").blank
+
+
+def test_a_few_patients_get_a_wide_interval():
+    guesses = np.arange(20) % 10 == 0  # two patients, right eight and nine times in ten
+    guesses[1] = True
+    scorer = Scorer(np.zeros(20, int), np.arange(20) // 10, ["a", "b"])
+    low, high = scorer.overall(guesses.astype(int))["accuracy_interval"]
+    assert low < 0.2 and high > 0.99

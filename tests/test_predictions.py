@@ -78,7 +78,8 @@ def test_familiarity_passes_new_patients_and_stops_a_shift_off_the_data():
     rng = np.random.default_rng(0)
     mixing, groups = rng.normal(size=(5, 40)), np.repeat(np.arange(200), 3)
     features = 10 + rng.normal(size=(200, 5))[groups] @ mixing + rng.normal(0, 0.1, (600, 40))
-    familiar = Familiar.around(features[:300], groups[:300])
+    familiar = Familiar.around(features[:150])
+    familiar = familiar.holding(familiar.distance(features[150:300]))
     assert np.mean(familiar.distance(features[300:]) > 1) < 0.02
     assert np.mean(familiar.distance(features[300:] + rng.normal(0, 1, (300, 40))) > 1) > 0.98
 

@@ -1,6 +1,8 @@
 """From a pre-trained encoder and labels to a calibrated classifier. Every step resumes after a crash."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -8,9 +10,10 @@ import pandas as pd
 import torch
 
 from retilid.analysis.calibration import fit_temperature
+from retilid.analysis.familiarity import Familiar
 from retilid.analysis.probes import fit_probe
 from retilid.config import Config
-from retilid.data.splits import assign_folds
+from retilid.data.splits import FOLDS, assign_folds
 from retilid.devices import pick_device
 from retilid.files import write_array
 from retilid.methods.encoders import Classifier, Encoder
@@ -18,6 +21,7 @@ from retilid.training.feed import Feed, infer
 from retilid.training.supervised import train_classifier
 
 ENOUGH = 300  # held-out scans to fit one temperature
+MOST_SCANS = 2000  # enough to describe where the training scans lie
 
 
 @dataclass
@@ -55,46 +59,81 @@ class Task:
             self.encoder, feed, self.labels[rows], config, balanced, self._checkpoint(name)
         )
 
-    def logits(
-        self, name: str, rows: np.ndarray, queries: np.ndarray, config: Config, balanced: bool = True
-    ) -> np.ndarray:
-        """What a classifier fitted on `rows` makes of `queries`. Only that is kept."""
+    def once(self, name: str, work_out: Callable[[], np.ndarray]) -> np.ndarray:
+        """What the classifier of this name was fitted to find. That is kept, and its checkpoint is not."""
         if not (path := self.work / f"{name}.npy").exists():
-            write_array(infer(self.fit(name, rows, config, balanced), self.images, queries, config), path)
+            write_array(work_out(), path)
             self._checkpoint(name).unlink(missing_ok=True)
         return np.load(path)
+
+    def familiar(self, classifier: Classifier, rows: np.ndarray) -> Familiar:
+        return Familiar.around(infer(classifier.encoder, self.images, _sample(rows), self.config))
 
     def _checkpoint(self, name: str) -> Path:
         return self.work / f"{name}.checkpoint"
 
 
+def _sample(rows: np.ndarray) -> np.ndarray:
+    return np.sort(np.random.default_rng(0).permutation(rows)[:MOST_SCANS])
+
+
 @dataclass(frozen=True)
 class HeldOut:
-    """Logits of training scans, each from a classifier that saw no label of its patient."""
+    """Training scans as classifiers see them that had no label of their patient.
+
+    `logits` are those of the labelled `rows`. `distances`, for `Familiar`, take in unlabelled scans too.
+    """
 
     rows: np.ndarray
     logits: np.ndarray
+    distances: np.ndarray
     complete: bool  # every fold had its turn
 
 
 def cross_validate(task: Task) -> HeldOut:
     """Fold after fold, until there is enough to calibrate on. Without a test set, every fold is needed."""
-    folds = assign_folds(task.labels[task.train], task.groups[task.train])
-    rows, logits = np.empty(0, int), np.empty((0, len(task.classes)))
-    for fold in np.unique(folds[folds >= 0]):
-        if len(rows) >= ENOUGH and len(task.test):
-            return HeldOut(rows, logits, complete=False)
-        kept, held_out = task.train[folds != fold], task.train[folds == fold]
-        steps = task.config.finetune_steps * len(kept) // len(task.train)  # as many epochs as on all of them
-        found = task.logits(f"fold {fold + 1}", kept, held_out, replace(task.config, finetune_steps=steps))
-        rows, logits = np.concatenate([rows, held_out]), np.concatenate([logits, found])
-    return HeldOut(rows, logits, complete=True)
+    training = np.flatnonzero(task.split["split"] == "train")
+    of_group = np.arange(task.groups.max() + 1) % FOLDS  # for the groups that have no label
+    of_group[task.groups[task.train]] = assign_folds(task.labels[task.train], task.groups[task.train])
+    folds = of_group[task.groups]
+
+    rows, found, complete = np.empty(0, int), np.empty((0, len(task.classes) + 1)), True
+    for fold in sorted(set(folds[task.train]) - {-1}):
+        if np.sum(task.labels[rows] >= 0) >= ENOUGH and len(task.test):
+            complete = False
+            break
+        kept, held_out = training[folds[training] != fold], training[folds[training] == fold]
+        labelled = task.labels[held_out] >= 0
+        held_out, name = (
+            np.concatenate([held_out[labelled], _sample(held_out[~labelled])]),
+            f"fold {fold + 1}",
+        )
+        outputs = task.once(name, partial(_try_fold, task, name, kept, held_out))
+        rows, found = np.concatenate([rows, held_out]), np.concatenate([found, outputs])
+    labelled = task.labels[rows] >= 0
+    return HeldOut(rows[labelled], found[labelled, :-1], found[:, -1], complete)
 
 
-def calibrated_classifier(task: Task, held_out: HeldOut) -> tuple[Classifier, float]:
-    """The classifier on every training label, and the temperature that its last layer was divided by."""
-    temperature = fit_temperature(held_out.logits, task.labels[held_out.rows]) if len(held_out.rows) else 1.0
+def _try_fold(task: Task, name: str, kept: np.ndarray, held_out: np.ndarray) -> np.ndarray:
+    """The held-out scans' logits, and in one more column their distance from the kept ones."""
+    labelled = kept[task.labels[kept] >= 0]
+    steps = task.config.finetune_steps * len(labelled) // len(task.train)  # as many epochs as on all of them
+    classifier = task.fit(name, labelled, replace(task.config, finetune_steps=steps))
+    features = infer(classifier.encoder, task.images, held_out, task.config)
+    return np.column_stack(
+        [classifier.from_features(features), task.familiar(classifier, kept).distance(features)]
+    )
+
+
+def calibrated(task: Task, held_out: HeldOut) -> tuple[Classifier, float, Familiar | None]:
+    """The classifier on every training label, the temperature that its last layer was divided by, and the
+    region that it knows. With nothing held out, there is no telling either.
+    """
     classifier = task.fit("all labels", task.train, task.config)
+    if not len(held_out.rows):
+        return classifier, 1.0, None
+    temperature = fit_temperature(held_out.logits, task.labels[held_out.rows])
     for parameter in classifier.head.parameters():
         parameter.data /= temperature
-    return classifier, temperature
+    familiar = task.familiar(classifier, np.flatnonzero(task.split["split"] == "train"))
+    return classifier, temperature, familiar.holding(held_out.distances)

@@ -66,6 +66,7 @@ def _by_features(
 
 
 def _by_network(task: Task, protocol: Any, rows: np.ndarray, seed: int) -> np.ndarray:
-    config, name = replace(task.config, classifier=protocol, seed=seed), f"{len(rows)} labels, seed {seed}"
-    # The paper weights no class.
-    return task.logits(f"{protocol} with {name}", rows, task.test, config, balanced=False).argmax(1)
+    config = replace(task.config, classifier=protocol, seed=seed)
+    name = f"{protocol} with {len(rows)} labels, seed {seed}"
+    fit = partial(task.fit, name, rows, config, balanced=False)  # the paper weights no class
+    return task.once(name, lambda: infer(fit(), task.images, task.test, config)).argmax(1)

@@ -10,7 +10,7 @@ from sklearn.metrics import average_precision_score, precision_recall_curve, roc
 
 from retilid.analysis.calibration import calibration_error
 
-RESAMPLES = 1000
+RESAMPLES, FEW_PATIENTS = 1000, 10
 
 
 def scores(confusion: np.ndarray) -> dict[str, np.ndarray]:
@@ -43,11 +43,12 @@ def _number(value: Any) -> float | None:
 def _interval(resampled: np.ndarray, patients: int) -> list[float] | None:
     if np.isnan(resampled).all():
         return None
-    low, high = np.nanpercentile(resampled, [2.5, 97.5])
-    if high - low < 1e-6:  # patients who all score alike leave no spread: take Clopper and Pearson's interval
-        right, wrong = low * patients, (1 - low) * patients
-        low = betaincinv(right, wrong + 1, 0.025) if right else 0
-        high = betaincinv(right + 1, wrong, 0.975) if wrong else 1
+    low, middle, high = np.nanpercentile(resampled, [2.5, 50, 97.5])
+    # A few patients, or ones who all score alike, show too little spread: add Clopper and Pearson's interval.
+    if patients < FEW_PATIENTS or high - low < 1e-6:
+        right, wrong = middle * patients, (1 - middle) * patients
+        low = min(low, betaincinv(right, wrong + 1, 0.025) if right else 0)
+        high = max(high, betaincinv(right + 1, wrong, 0.975) if wrong else 1)
     return [float(low), float(high)]
 
 

@@ -31,8 +31,7 @@ def classify(
 ) -> pd.DataFrame:
     """`tabulate` of these rows, and their `flag`: the one given, or else "unfamiliar" where that applies."""
     features = infer(classifier.encoder, images, rows, config)
-    weight, bias = (parameter.detach().cpu().numpy() for parameter in classifier.head.parameters())
-    table = tabulate(features @ weight.T + bias, classes)
+    table = tabulate(classifier.from_features(features), classes)
     table[flags == "unreadable"] = ["", *[np.nan] * len(classes)]
     unfamiliar = familiar.distance(features) > 1 if familiar else False
     return table.assign(flag=np.where(unfamiliar & (flags == ""), "unfamiliar", flags))

@@ -3,6 +3,7 @@
 from itertools import pairwise
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
@@ -70,6 +71,11 @@ class Classifier(nn.Module):
 
     def forward(self, views: Tensor) -> Tensor:
         return self.head(self.encoder(views))
+
+    def from_features(self, features: np.ndarray) -> np.ndarray:
+        """The logits of features that its own encoder gave."""
+        weight, bias = (parameter.detach().cpu().numpy() for parameter in self.head.parameters())
+        return features @ weight.T + bias
 
 
 def starting_encoder(config: Config) -> Encoder:

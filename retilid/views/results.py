@@ -77,7 +77,7 @@ def reliability(bands: pd.DataFrame, title: str) -> go.Figure:
         textposition="top left",
         mode="markers+text",
         marker={"size": 9, "color": PALETTE[0]},
-        name="so many scans, with a 95% interval",
+        name="scans (counted), with a 95% interval",
     )
     figure.update_traces(error_y={"thickness": 1, "color": PALETTE[0]}, selector=1)
     figure.update_xaxes(title="probability given to the predicted class", tickformat=".0%", range=[0, 1.03])
