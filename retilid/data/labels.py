@@ -92,7 +92,7 @@ def apply_labels(table: pd.DataFrame, path: Path, classes: Iterable[str] = ()) -
                         f"{row['file']!r} has the {column} {row[column]!r}, but {value!r} in row {earlier}"
                     )
         except RetilidError as error:
-            faults.append(f"Row {number}: {str(error).rstrip('.')}.")
+            faults.append(f"Row {number}: {str(error).rstrip('.')}.".replace("?.", "?"))
     if faults:
         more = f" And {len(faults) - MOST_NAMED:,} more." * (len(faults) > MOST_NAMED)
         raise RetilidError(f"Correct {len(faults):,} row(s) of {path}. {' '.join(faults[:MOST_NAMED])}{more}")

@@ -84,8 +84,12 @@ def read_table(path: Path) -> pd.DataFrame:
         raise RetilidError(f"{path}, row {start + 1}: two columns are named {twice[0]}. Keep one.")
     for number, row in enumerate(grids[name][start + 1 :], start + 2):
         cells = {column: _clean(row[at]) if at < len(row) else "" for column, (at,) in columns.items()}
-        if "".join(row[len(header) :]).strip() or any("\n" in cell for cell in cells.values()):
-            raise RetilidError(f"{path}, row {number}: its cells do not fit the header. Check its quotes.")
+        if "".join(row[len(header) :]).strip():
+            raise RetilidError(f"{path}, row {number}: it has more cells than the header. Check its quotes.")
+        if any("\n" in cell for cell in cells.values()):
+            raise RetilidError(f"{path}, row {number}: a cell has a line break or an open quote. Remove it.")
         if any(cells.values()) and row != header:
             rows[number] = cells
+    if not rows:
+        raise RetilidError(f"{path} has no rows under its header. Add a row for each labelled scan.")
     return pd.DataFrame(list(rows.values()), list(rows), list(HEADINGS), dtype=object).fillna("").astype(str)
