@@ -23,6 +23,7 @@ dependencies:
   - openpyxl>=3.1
   - pooch>=1.8
   - pydicom>=3.0
+  - anywidget>=0.9
   - ipykernel>=6.29
   - ipywidgets>=8.1
   - jinja2>=3.1

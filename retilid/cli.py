@@ -186,6 +186,34 @@ def simulate(
     print(f"Simulated {patients} patients in {write_phantoms(folder, patients, seed)}")
 
 
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def lab(
+    context: typer.Context,
+    folder: Annotated[Path, typer.Argument(help="Where your copy of the lessons goes.")] = Path(
+        "retilid-course"
+    ),
+    student: Annotated[bool, typer.Option("--student", help="Leave the exercises' solutions out.")] = False,
+    launch: Annotated[bool, typer.Option("--open/--no-open", help="Start JupyterLab there.")] = True,
+) -> None:
+    """Copy the lessons, sparing any that are there, and open them. Further options go to JupyterLab."""
+    if str(folder).startswith("-"):
+        raise RetilidError(
+            f"Name the folder before JupyterLab's options, as in `retilid lab course {folder}`."
+        )
+
+    from retilid.course.lab import copy_lessons
+
+    copied, kept = copy_lessons(folder, student)
+    print(
+        f"Copied {len(copied)} lesson(s) to {folder}." + f" Kept your own {len(kept)}." * bool(kept),
+        flush=True,
+    )
+    if launch:
+        from jupyterlab.labapp import main as jupyterlab
+
+        jupyterlab([str(folder), *context.args])
+
+
 def main() -> None:
     warnings.filterwarnings(
         "ignore", module="PIL|pydicom|openpyxl"

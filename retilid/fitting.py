@@ -15,6 +15,7 @@ from retilid.analysis.evaluation import score
 from retilid.analysis.metrics import Scorer
 from retilid.analysis.predictions import classify, tabulate
 from retilid.data.audit import size_shortcut
+from retilid.data.groups import find_groups
 from retilid.data.scans import Scans, digest
 from retilid.data.splits import assign_splits, check_split
 from retilid.errors import RetilidError
@@ -51,7 +52,7 @@ def fit(run: Run | str | Path, labels: str | Path | None = None, data: str | Pat
         scans, labelling = run.scans(data), run.data.get("labelling")
         split = records.current_split(scans, run.config, run.folder)
         if labels is not None:
-            split, labelling = _relabel(run, scans, split, labels)
+            split, labelling = _relabel(run, scans, split, labels), scans.labelled(labels).labelling
         if split["label"].eq("").all():
             raise RetilidError("No scan has a label. Give --labels a table with the columns file and label.")
         check_classes(split)
@@ -59,16 +60,21 @@ def fit(run: Run | str | Path, labels: str | Path | None = None, data: str | Pat
     return Run.open(run.folder, run.config.device)
 
 
-def _relabel(
-    run: Run, scans: Scans, split: pd.DataFrame, labels: str | Path
-) -> tuple[pd.DataFrame, str | None]:
-    """The split under a new table. If the table gives none, scans stay where pre-training had them."""
-    given = scans.table["split"]
-    relabelled = replace(scans, table=split.assign(split=given)).labelled(labels, scans.classes)
-    table = relabelled.table
-    if table["split"].tolist() == given.tolist():
-        table = table.assign(split=split["pretraining"].replace("dropped", "train"))  # leaks are found afresh
-    return check_split(assign_splits(table, 0, run.config.drop_leaks)), relabelled.labelling
+def _relabel(run: Run, scans: Scans, split: pd.DataFrame, labels: str | Path) -> pd.DataFrame:
+    """The run's `split` under a new table.
+
+    A table that holds no scan out leaves the test set of pre-training, and one that names no patient leaves
+    the patients that were known.
+    """
+    table = replace(scans, table=scans.table.assign(split="")).labelled(labels).table
+    earlier = split["pretraining"].replace("dropped", "train")  # leaks are found afresh
+    start = scans.table["split"] if table["split"].isin(["val", "test"]).any() else earlier
+    table = table.assign(
+        split=table["split"].where(table["split"] != "", start), pretraining=split["pretraining"]
+    )
+    if table["patient"].tolist() == scans.table["patient"].tolist():
+        table["patient"] = split["patient"]
+    return check_split(assign_splits(table.assign(group=find_groups(table)), 0, run.config.drop_leaks))
 
 
 def deliver(run: Run, scans: Scans, split: pd.DataFrame, labelling: str | None) -> None:

@@ -15,7 +15,7 @@ from retilid.files import write_array, write_csv
 from retilid.runs import Run
 from retilid.training.checkpoints import History, save_tensors
 from retilid.training.feed import Feed, infer
-from retilid.training.loop import train
+from retilid.training.loop import OnEpoch, train
 from retilid.training.pretraining import Pretraining, pretraining_recipe
 
 CHECKPOINT = "checkpoint.safetensors"
@@ -27,14 +27,15 @@ def pretrain(
     out: str | Path | None = None,
     *,
     evaluate: bool = True,
+    on_epoch: OnEpoch = None,
 ) -> Run:
     """Pre-train an encoder on the training scans; then, if there are labels, fit and score a classifier.
 
     A finished run in `out` is reused, an unfinished one resumes, and one with other settings or data is
     refused. Without `out`, the run goes under runs/, named after the data and the settings. Under torchrun,
-    every process pre-trains and the first does the rest.
+    every process pre-trains and the first does the rest. `on_epoch` is given the history as it grows.
     """
-    scans = scans if isinstance(scans, Scans) else load_scans(scans)
+    scans = records.aligned(scans if isinstance(scans, Scans) else load_scans(scans), out)
     config = config or preset(default_preset(scans.own_data))
     device = pick_device(config.device)
     check_readable(scans.table)
@@ -46,7 +47,7 @@ def pretrain(
         images, objective = scans.images(config), Pretraining(config)
         if distributed.is_leader():
             with records.locked(folder):
-                _lead(folder, scans, objective, images, config)
+                _lead(folder, scans, objective, images, config, on_epoch)
         else:
             with distributed.together(device):
                 _train(Run.open(folder, config.device), objective, images)
@@ -71,13 +72,15 @@ def _check_task(split: pd.DataFrame, config: Config) -> None:
         )
 
 
-def _train(run: Run, objective: Pretraining, images: np.ndarray) -> History:
+def _train(run: Run, objective: Pretraining, images: np.ndarray, on_epoch: OnEpoch = None) -> History:
     rows = np.flatnonzero(run.split["pretraining"] == "train")
     feed = Feed(images, rows, pick_device(run.config.device))
-    return train(objective, feed, pretraining_recipe(run.config), run.folder / CHECKPOINT)
+    return train(objective, feed, pretraining_recipe(run.config), run.folder / CHECKPOINT, on_epoch)
 
 
-def _lead(folder: Path, scans: Scans, objective: Pretraining, images: np.ndarray, config: Config) -> None:
+def _lead(
+    folder: Path, scans: Scans, objective: Pretraining, images: np.ndarray, config: Config, on_epoch: OnEpoch
+) -> None:
     """Pre-train, and write all that belongs to that stage."""
     split = records.current_split(scans, config, folder)  # again, as the folder was not locked the first time
     if (folder / runs.ENCODER).exists():
@@ -94,7 +97,7 @@ def _lead(folder: Path, scans: Scans, objective: Pretraining, images: np.ndarray
 
     save_features("untrained")
     with distributed.together(pick_device(config.device)):
-        history = _train(Run.open(folder, config.device), objective, images)
+        history = _train(Run.open(folder, config.device), objective, images, on_epoch)
     write_csv(pd.DataFrame(history), folder / runs.HISTORY)
     save_features("pretrained")
     save_tensors(objective.encoder.state_dict(), folder / runs.ENCODER)  # last, as it marks the stage done

@@ -26,6 +26,13 @@ def _identity(config: Config) -> dict[str, Any]:
     return {name: value for name, value in asdict(config).items() if name != "device"}
 
 
+def aligned(scans: Scans, out: str | Path | None) -> Scans:
+    """The scans in the order of the run in `out`, if there is one. Format 1 sorted slices by name."""
+    if out and all(Path(out, name).expanduser().exists() for name in (runs.CONFIG, runs.SPLIT)):
+        return scans.in_order(Run.open(out).split["file"])
+    return scans
+
+
 def run_folder(scans: Scans, config: Config, out: str | Path | None) -> Path:
     """`out`, or a folder named after the data and the settings. It must be new, or hold this very run."""
     key = (scans.fingerprint, _identity(config), *filter(None, [scans.labelling]))

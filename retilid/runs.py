@@ -145,7 +145,7 @@ class Run:
         source = data or self.data["folder"]
         if not data and source and Path(source).is_absolute() and not Path(source).exists():
             raise RetilidError(f"The run's scans are no longer in {source}. Say where they are with --data.")
-        if (scans := load_scans(source)).fingerprint != self.data["fingerprint"]:
+        if (scans := load_scans(source).in_order(self.split["file"])).fingerprint != self.data["fingerprint"]:
             raise RetilidError(
                 f"{scans.source or scans.name} does not hold the run's scans ({self.difference(scans)}). "
                 "Say where they are with --data."

@@ -85,6 +85,11 @@ def _split_cautions(run: Run) -> Iterator[str]:
         yield (
             f"{leaks:,} training or val scans share a patient, volume or copy with held-out ones, and {fate}."
         )
+    if 2 * (largest := int(split["group"].value_counts().max())) > len(split):
+        yield (
+            f"{largest:,} of the {len(split):,} scans are linked by patient, volume or copy, and cannot be "
+            "divided. If they are not one patient's, give their patients in a label table."
+        )
     if strays := int((split["split"].eq("dropped") & ~split["leak"]).sum()):
         yield f"{strays:,} photographs among the B-scans were left out."
     seen = split["group"].isin(split["group"][split["pretraining"].eq("train") & split["split"].ne("train")])

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 from pydicom import Dataset, dcmread, uid
 from samples import noise, write_dicom, write_e2e, write_tiff, write_vol
@@ -180,3 +181,25 @@ def test_heidelberg_files_name_the_missing_extra(pixels, tmp_path, monkeypatch):
     monkeypatch.setattr("retilid.data.formats.heidelberg.find_spec", lambda name: None)
     with pytest.raises(RetilidError, match=r"retilid\[eyepy\]"):
         read_scan(write_vol(tmp_path / "a.vol", pixels), 0)
+
+
+def test_a_volume_has_one_depth(tmp_path):
+    scans = np.stack([noise(0) + 56, noise(1) // 4])
+    twelve = (scans / 255 * 4095).round().astype(np.uint16)
+    for path in (write_tiff(tmp_path / "a.tif", twelve), write_dicom(tmp_path / "a.dcm", twelve, bits=12)):
+        assert np.array_equal([scan.pixels for scan in read_slices(path)], scans)
+
+
+def test_deep_colour_is_read_whole_or_refused(tmp_path):
+    colour = np.stack([noise(0)] * 3, 2).astype(np.uint16)
+    tifffile.imwrite(tmp_path / "full.tif", colour * 257)
+    tifffile.imwrite(tmp_path / "twelve.tif", colour * 16)
+    assert np.array_equal(read_scan(tmp_path / "full.tif"), noise(0))
+    with pytest.raises(RetilidError, match="save it as grey"):
+        read_scan(tmp_path / "twelve.tif")
+
+
+def test_no_warning_quotes_a_header(tmp_path, recwarn):
+    path = write_dicom(tmp_path / "a.dcm", noise(0), SeriesInstanceUID="1.2.SECRET")
+    recwarn.clear()
+    assert next(read_slices(path)).series and not recwarn

@@ -46,6 +46,7 @@ SAVED_AS = {
     "bare names": CLEAN.replace("x/007.png", "7").replace("x/b.png", "b").replace("y/c é", "c e\u0301"),
     "other headings": CLEAN.replace("file,label,patient", "file_name,disease,Patient ID"),
     "protected ids": CLEAN.replace(",007,", ',"=""007""",'),
+    "placeholders": CLEAN.replace("y/d.png,,,", "y/d.png,N/A,unknown,"),
     "a repeated row": CLEAN + "x/b.png,Œdème,,\n",
 }
 
@@ -82,7 +83,10 @@ def test_a_workbook_with_notes_numbers_and_merged_cells(few, tmp_path):
         (CLEAN + "z/d.png,#N/A", "Row 6: #N/A is a spreadsheet error"),
         (CLEAN + "z/d.png,a,,tset", "Row 6: Unknown split 'tset'. Did you mean 'test'"),
         ("file,label\nb.png,AMD, wet", "row 2: it has more cells"),
-        ('file,label\nb.png,"AMD\n007.png,dry\n', "row 2: a cell has a line break"),
+        ('file,label\nb.png,"AMD\n007.png,dry\n', "a quote is left open, in row 2"),
+        ('file,label,note\nb.png,a,"dim\n007.png,dry,\n', "a quote is left open, in row 2"),
+        ('file,label\nb.png,"A\nB"', "row 2: a cell has a line break"),
+        ("file,label\nC:/one/x/b.png,\nC:/two/x/b.png,a", "Row 3: .* and row 2 differ, yet match the same"),
         ("file,label\n,\n", "no rows under its header"),
         ("file,slice,label\nb.png,2,a", "Row 2: 'b.png' has no slice 2"),
         ("file,label,Label\nb.png,a,b", "two columns are named label"),
@@ -191,3 +195,39 @@ def test_a_run_from_a_table_pretrains_on_unlabelled_scans_too(unlabelled_run, ta
     assert retilid.pretrain(data, quick(), run.folder).metrics == run.metrics
     with pytest.raises(RetilidError, match="other labels"):
         retilid.pretrain(retilid.load_scans(data, save(table[:50], tmp_path)), quick(), run.folder)
+
+
+def test_fit_lays_a_table_s_split_over_the_run_s(run, tmp_path):
+    copy, table = shutil.copytree(run.folder, tmp_path / "run"), run.split[["file", "label"]].assign(split="")
+    table.loc[run.split["split"].eq("train").idxmax(), "split"] = "train"
+    assert retilid.fit(copy, save(table, tmp_path)).split["split"].equals(run.split["split"])
+    table["split"] = np.where(table.index % 18 < 3, "test", "")
+    assert (
+        retilid.fit(copy, save(table, tmp_path)).split["split"].eq("test").equals(table["split"].eq("test"))
+    )
+
+
+def test_known_patients_last_until_a_table_names_others(copy, table, quick, tmp_path):
+    retilid.fit(copy, save(table, tmp_path))
+    run = retilid.fit(copy, labels := save(table[["file", "label"]], tmp_path))
+    assert run.split["patient"].equals(table["patient"]) and run.split["group"].nunique() == 24
+    assert (
+        retilid.pretrain(retilid.load_scans(run.data["folder"], labels), quick(), copy).metrics == run.metrics
+    )
+    assert set(retilid.fit(copy, save(table[:36].assign(patient="x"), tmp_path)).split["patient"]) == {
+        "x",
+        "",
+    }
+
+
+@pytest.mark.parametrize(("patients", "groups"), [("abc", 4), ("aab", 1)])
+def test_a_table_overrules_a_patient_that_cannot_be_one(tmp_path, patients, groups):
+    scans = retilid.load_scans(tree(tmp_path / "data", *(f"amd_2024_{n}.png" for n in range(4))))
+    table = pd.DataFrame({"file": scans.table["file"][:3], "label": "A", "patient": list(patients)})
+    assert scans.labelled(save(table, tmp_path)).table["group"].nunique() == groups
+
+
+def test_a_name_that_is_both_a_folder_and_a_scan_is_refused(tmp_path):
+    scans = retilid.load_scans(tree(tmp_path / "data", "1/3.png", "2/1.png"))
+    with pytest.raises(RetilidError, match=r"could be 1 or 2/1\.png"):
+        labelled(scans, tmp_path / "t.csv", "file,label\n1,A")

@@ -93,9 +93,10 @@ def test_layout_from_the_top_and_from_inside_its_wrapper(tmp_path, name):
 
 def test_a_fundus_photograph_among_the_slices_is_left_out(scans, tmp_path):
     (folder := tmp_path / "AMD/AMD (1)").mkdir(parents=True)
-    for number, image in enumerate([fundus(), scans.read(0), scans.read(1)]):
+    blink = noise(0, 288)[:224]
+    for number, image in enumerate([fundus(), scans.read(0), scans.read(1), scans.read(2), blink]):
         Image.fromarray(image).save(folder / f"Image {number}.TIFF")
-    assert [row[2] for _, row in rows(tmp_path)] == ["dropped", "train", "train"]
+    assert [row[2] for _, row in rows(tmp_path)] == ["dropped", *["train"] * 4]
 
 
 def test_subfolders_of_a_class_are_kept_whole_unless_they_are_few(tmp_path):

@@ -137,3 +137,9 @@ def test_worker_processes_find_what_threads_do(scans, monkeypatch):
     monkeypatch.setattr(catalogue, "cache_entry", lambda *_: scans.folder / "none")
     monkeypatch.setattr(catalogue, "SETTLED", 10**9)
     pd.testing.assert_frame_equal(retilid.load_scans(scans.folder).table, scans.table)
+
+
+def test_failed_exports_link_nobody(tmp_path):
+    for patient in (1, 2):
+        Image.new("L", (40, 40)).save(tmp_path / f"CNV-{patient}-1.png")
+    assert retilid.load_scans(tmp_path).table["group"].tolist() == [0, 1]

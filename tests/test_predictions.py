@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from safetensors.torch import load_file
-from samples import fundus, noise
+from samples import fundus, noise, tree
 from scipy.special import softmax
 from sklearn.calibration import calibration_curve
 
@@ -151,3 +151,8 @@ def test_the_onnx_classifier_predicts_alike(run, folder, tmp_path):
     for name, message in [(run.folder / "encoder.safetensors", "exists"), (tmp_path / "a.pt", "Name a")]:
         with pytest.raises(RetilidError, match=message):
             run.export(name)
+
+
+def test_a_folder_above_the_data_is_no_patient(run, tmp_path):
+    tree(tmp_path / "p2041/new", "a.png", "b.png", "patient 1/OD/c.png", "patient 1/OS/d.png")
+    assert run.predict(tmp_path / "p2041/new", by="patient")["scans"].tolist() == [1, 1, 2]

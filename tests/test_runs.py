@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -160,3 +161,15 @@ def test_text_stays_text_in_csv_files(tmp_path):
     write_csv(pd.DataFrame({"name": names, "number": -1.5}), tmp_path / "t.csv")
     assert (tmp_path / "t.csv").read_text("utf-8").splitlines()[1] == "'=1+1,-1.5"
     assert read_csv(tmp_path / "t.csv", ["name"])["name"].tolist() == names
+
+
+def test_a_run_keeps_its_order_of_slices(scans, quick, tmp_path):
+    """Format 1 sorted "Image (10)" before "Image (2)"."""
+    for row, path in enumerate(scans.paths[:36]):
+        (folder := tmp_path / f"data/AMD ({row // 12})").mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, folder / f"Image ({row % 12}).png")
+    loaded = retilid.load_scans(tmp_path / "data")
+    old = replace(loaded, table=loaded.table.sort_values("file", ignore_index=True).assign(label=""))
+    run = retilid.pretrain(old, quick(), tmp_path / "run")
+    assert old.fingerprint != loaded.fingerprint and run.scans().paths == old.paths
+    assert retilid.pretrain(loaded, quick(), run.folder).metrics == run.metrics

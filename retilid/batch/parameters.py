@@ -9,6 +9,7 @@ from typing import Any
 from retilid.config import SETTINGS, Config, default_preset, preset, typed
 from retilid.data.scans import Scans, load_scans
 from retilid.errors import check_choice
+from retilid.records import aligned
 
 
 def _assigned(history: list[str]) -> list[str]:
@@ -37,4 +38,4 @@ def read_job(namespace: dict[str, Any]) -> tuple[Scans, Config, str | None]:
     settings = read_parameters(namespace, data=str, labels=str, out=str, preset=str, **SETTINGS)
     data, labels, out = (settings.pop(name, None) for name in ("data", "labels", "out"))
     config = preset(settings.pop("preset", default_preset(data is not None)), **settings)
-    return load_scans(data, labels), config, out
+    return aligned(load_scans(data, labels), out), config, out

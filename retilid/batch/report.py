@@ -18,10 +18,11 @@ from retilid.files import write_text
 from retilid.records import locked
 from retilid.runs import REPORT, Run
 
+PLOTLY = "application/vnd.plotly.v1+json"
 REPORT_ORDER = ("04", "02", "03", "05", "06")  # the result comes first
 
 
-def _figure(figure: dict[str, Any]) -> str:
+def figure_html(figure: dict[str, Any]) -> str:
     return plotly.io.to_html(
         figure,
         {"displaylogo": False, "responsive": True},
@@ -29,6 +30,7 @@ def _figure(figure: dict[str, Any]) -> str:
         full_html=False,
         default_height=figure["layout"]["height"],
         validate=False,
+        auto_play=False,
     )
 
 
@@ -38,8 +40,8 @@ def _render(cell: Any) -> Iterator[str]:
         yield MarkdownIt().render(cell.source)
     for output in cell.get("outputs", []):
         data = output.get("data", {})
-        if figure := data.get("application/vnd.plotly.v1+json"):
-            yield _figure(figure)
+        if figure := data.get(PLOTLY):
+            yield figure_html(figure)
         elif "text/html" in data:
             yield f'<div class="table">{data["text/html"]}</div>'
         elif output.get("name") == "stdout":
@@ -55,9 +57,9 @@ def _estimate(run: Run) -> dict[str, str] | None:
     reliability = views.reliability(reliability_of(run.cv_predictions), f"{name}: reliability")
     return {
         "table": summary.class_table(run).to_html(),
-        "confusion": _figure(confusion.to_dict()),
+        "confusion": figure_html(confusion.to_dict()),
         "calibration": summary.calibration(run),
-        "reliability": _figure(reliability.to_dict()),
+        "reliability": figure_html(reliability.to_dict()),
     }
 
 

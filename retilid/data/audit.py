@@ -74,6 +74,7 @@ def audit(split: pd.DataFrame) -> dict[str, Any]:
         "scans": len(split),
         "patients": int(split["patient"][split["patient"] != ""].nunique()),
         "unknown_patient": int(split["patient"].eq("").sum()),
+        "largest_group": int(split["group"].value_counts().max()),
         "volumes": int(split["volume"][split["volume"] != ""].nunique()),
         "classes": labels.value_counts().sort_index().to_dict(),
         "unlabelled": int((~labelled).sum()),
@@ -98,6 +99,7 @@ def findings(found: dict[str, Any]) -> list[str]:
 
     lines = [
         f"Known patients: {found['patients']:,}. Scans of unknown patients: {found['unknown_patient']:,}.",
+        f"Scans in the largest group that must stay on one side: {found['largest_group']:,}.",
         tally(found["duplicates"], "Sets of identical or near-identical scans"),
         tally(found["conflicts"], "Such sets with conflicting labels"),
         tally(found["leaks"], "Training or val scans that leak a held-out patient, volume or copy"),

@@ -53,8 +53,9 @@ def check_readable(table: pd.DataFrame) -> None:
 
 
 def identify(table: pd.DataFrame) -> pd.DataFrame:
-    """Replace `person` and `series` by a `patient` and a `volume`, and add the groups that they make.
+    """Add each scan's `patient` and `volume`, and number the `person` and the `linked` slices behind them.
 
+    `own_patient` keeps what the files say once a label table has had its turn.
     Patients from headers are numbered as they appear. A digest would not do: ids are few enough to try all.
     """
     file, person, series = table["file"], table["person"], table["series"]
@@ -66,8 +67,13 @@ def identify(table: pd.DataFrame) -> pd.DataFrame:
     volume = named["volume"].mask(one_file_each, file.groupby(person + series).transform("first"))
     several = series.groupby(file).transform("nunique") > 1
     volume = volume.mask(table["slice"] != "", file + (" series " + series).where(several, ""))
-    linked = link(named["patient"].str.casefold(), person, volume, file)
-    return table.drop(columns=["person", "series"]).assign(patient=patient, volume=volume, linked=linked)
+    return table.drop(columns="series").assign(
+        patient=patient,
+        own_patient=patient,
+        person=link(named["patient"].str.casefold(), person),
+        volume=volume,
+        linked=link(volume, file),
+    )
 
 
 def _survey_file(path: Path) -> list[dict[str, Any]]:
@@ -82,9 +88,10 @@ def _survey(folder: Path, files: list[str]) -> pd.DataFrame:
     table = pd.DataFrame([{"file": file} | r for file, part in zip(files, found, strict=True) for r in part])
     if table.empty:
         raise RetilidError(f"{folder} holds no scans, only DICOM files without an image.")
-    alike = pd.Series(appearance.find_copies(np.stack(table.pop("image").tolist())))
-    identical = (table["digest"] + table["slice"]).where(table["problem"] == "", "")
-    return table.assign(copy=link(alike, identical))
+    thumbnails = np.stack(table.pop("image").tolist())
+    empty = (thumbnails.max((1, 2)) == 0) | (thumbnails.min((1, 2)) == 255)  # failed exports link nobody
+    identical = (table["digest"] + table["slice"]).mask(empty, "")
+    return table.assign(copy=link(pd.Series(appearance.find_copies(thumbnails)), identical))
 
 
 def _stamp(path: Path) -> tuple[int, ...]:

@@ -28,10 +28,15 @@ def find_groups(table: pd.DataFrame) -> np.ndarray:
     """The groups that the files themselves show (`linked`), joined by patient.
 
     Where the patient is unknown, a subfolder of a class is probably one, and is kept whole unless the given
-    split already divides it.
+    split already divides it. A `person` from names or headers stands unless a table makes more of them than
+    two eyes would explain.
     """
     folder = table["subfolder"]
     siblings = folder.groupby(folder.str.rpartition("/")[0]).transform("nunique")
     undivided = table["split"].groupby(folder).transform("nunique") == 1
     likely = folder.where((table["patient"] == "") & (siblings >= LEAST_FOLDERS) & undivided, "")
-    return link(table["linked"], table["patient"].str.casefold(), likely)
+    renamed = table["patient"].where(table["patient"] != table["own_patient"])
+    believed = (
+        table["person"].astype(str).where(renamed.groupby(table["person"]).transform("nunique") <= 2, "")
+    )
+    return link(table["linked"], table["patient"].str.casefold(), believed, likely)

@@ -12,6 +12,10 @@ from retilid.data.sheets import read_table
 from retilid.errors import RetilidError, check_choice
 
 MOST_NAMED = 10  # faulty rows in one message
+NOTHING = {  # what people write for an empty cell; "NA" or "-" could be a class
+    "label": [*UNLABELLED_FOLDERS, "n/a", "?"],
+    "patient": ["unknown", "n/a", "na", "nan", "none", "?", "-"],
+}
 
 
 def _parts(path: str) -> tuple[str, ...]:
@@ -25,8 +29,9 @@ class Finder:
 
     def __init__(self, files: Iterable[str]) -> None:
         self.rows: dict[tuple[str, ...], list[int]] = defaultdict(list)  # of each file and folder
+        self.files = set()
         for row, file in enumerate(files):
-            parts = tuple(file.split("/"))
+            self.files.add(parts := tuple(file.split("/")))
             for depth in range(len(parts)):
                 self.rows[parts[: depth + 1]].append(row)
         self.endings: dict[tuple[str, ...], list[tuple[str, ...]]] = defaultdict(list)
@@ -39,13 +44,15 @@ class Finder:
                     self.endings[*folders[start:], spelling].append(parts)
 
     def find(self, path: str) -> list[int]:
-        if (parts := _parts(path)) in self.rows:
+        if (parts := _parts(path)) in self.files:
             return self.rows[parts]
         key = tuple(map(folded, parts))
         for start in range(len(key)):  # a longer path, as from another computer, must end in a whole one here
             matches = [
                 m for m in self.endings.get(key[start:], []) if start == 0 or len(m) == len(key) - start
             ]
+            if parts in matches and all(m not in self.files for m in matches):  # a folder's whole path
+                return self.rows[parts]
             if len(matches) > 1:
                 first, second, *_ = map("/".join, matches)
                 raise RetilidError(f"{path!r} could be {first} or {second}; write its whole path")
@@ -74,16 +81,22 @@ def apply_labels(table: pd.DataFrame, path: Path, classes: Iterable[str] = ()) -
 
     Labels take the spelling of the known `classes`. A slice's row overrides its volume's.
     """
-    given, finder, slices = read_table(path), Finder(table["file"].tolist()), table["slice"].tolist()
-    given["label"] = one_spelling(given["label"], classes).mask(
-        given["label"].str.lower().isin(UNLABELLED_FOLDERS), ""
-    )
-    given["patient"] = one_spelling(given["patient"])
+    files, slices = table["file"].tolist(), table["slice"].tolist()
+    given, finder = read_table(path), Finder(files)
+    for column, spellings in (("label", classes), ("patient", ())):
+        given[column] = one_spelling(given[column], spellings).mask(
+            given[column].str.lower().isin(NOTHING[column]), ""
+        )
+    outside: dict[tuple[int, ...], tuple[str, int]] = {}  # scans: (path from another computer, row)
     claims: dict[tuple[tuple[int, ...], str], tuple[str, int]] = {}  # (scans, column): (value, row)
     faults = []
     for number, row in given.to_dict("index").items():
         try:
             scans = _scans_of(row, finder, slices)
+            if len(parts := _parts(row["file"])) > files[scans[0]].count("/") + 1:
+                written, earlier = outside.setdefault(scans, (folded("/".join(parts)), number))
+                if written != folded("/".join(parts)):
+                    raise RetilidError(f"{row['file']!r} and row {earlier} differ, yet match the same scan")
             row["split"] = SPLITS.get(row["split"].lower(), "")
             for column in filter(row.get, ("label", "patient", "split")):
                 value, earlier = claims.setdefault((scans, column), (row[column], number))

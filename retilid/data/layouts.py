@@ -68,9 +68,15 @@ def list_scans(paths: str | Path | Iterable[str | Path]) -> list[Path]:
     return files
 
 
-def owners(files: Iterable[str]) -> pd.DataFrame:
+def _shared(folders: Iterable[list[str]]) -> list[str]:
+    levels = zip(*folders, strict=False)
+    return [names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels)]
+
+
+def owners(files: list[str]) -> pd.DataFrame:
     """For each POSIX path, its `patient` and, if it is one slice in a folder of them, that `volume`."""
     rows = []
+    above = max(len(_shared(file.split("/")[:-1] for file in files)) - 1, 0)  # a project, such as p2041
     for file in files:
         *folders, name = file.split("/")
         if slices := SLICE_FOLDER.search(file):
@@ -78,7 +84,7 @@ def owners(files: Iterable[str]) -> pd.DataFrame:
         elif named := PATIENT_FILE.match(name):
             rows.append((named[1], ""))
         else:
-            rows.append((next(filter(PATIENT_FOLDER.fullmatch, folders[::-1]), ""), ""))
+            rows.append((next(filter(PATIENT_FOLDER.fullmatch, folders[above:][::-1]), ""), ""))
     return pd.DataFrame(rows, columns=["patient", "volume"])
 
 
@@ -115,8 +121,7 @@ def _wrapper(folders: dict[str, list[str]], example: str) -> list[str]:
         )
     if above_splits:
         return list(*above_splits)
-    levels = zip(*folders.values(), strict=False)
-    shared = [names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels)]
+    shared = _shared(folders.values())
     *parents, name = example.split("/")
     if slices := SLICE_FOLDER.search(example):
         return shared[: example.count("/", 0, slices.start(1))]

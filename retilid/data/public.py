@@ -80,7 +80,7 @@ def _unpack_octmnist(archive: Path, folder: Path) -> None:
                 for row, (image, label) in enumerate(tqdm(pairs, f"Unpacking {split}", leave=False, delay=2)):
                     parent = folder / split / dict(enumerate(OCTMNIST_CLASSES))[label.item()]
                     parent.mkdir(parents=True, exist_ok=True)
-                    Image.fromarray(as_grey(image)).save(parent / f"{row:06}.png", compress_level=1)
+                    Image.fromarray(next(as_grey([image]))).save(parent / f"{row:06}.png", compress_level=1)
     except (zipfile.BadZipFile, KeyError, ValueError, TypeError) as error:
         raise RetilidError(
             f"{archive} is no OCTMNIST file, with train, val and test _images and _labels (0 to 3)."

@@ -1,7 +1,6 @@
 """A data set as a table of scans, labels and patients."""
 
 import hashlib
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -75,10 +74,15 @@ class Scans:
         """Changes with what a label table says, and not with how it was saved. None without a table."""
         return digest(self.table[["label", "patient", "split"]]) if self.from_table else None
 
-    def labelled(self, labels: str | Path, classes: Iterable[str] = ()) -> "Scans":
+    def labelled(self, labels: str | Path) -> "Scans":
         """The same scans with the labels of a CSV or xlsx table, and no others."""
-        table = apply_labels(self.table, Path(labels).expanduser(), [*classes, *self.classes])
+        table = apply_labels(self.table, Path(labels).expanduser(), self.classes)
         return replace(self, table=table.assign(group=find_groups(table)), from_table=True)
+
+    def in_order(self, files: pd.Series) -> "Scans":
+        """The same scans with their files in this order. Files that it lacks go last."""
+        rank = pd.Index(files.unique()).get_indexer(self.table["file"]) % (len(files) + 1)
+        return replace(self, table=self.table.iloc[np.argsort(rank, kind="stable")].reset_index(drop=True))
 
     def split(self, config: Config) -> pd.DataFrame:
         """The table with every scan given to train, val, test or dropped."""
@@ -125,7 +129,8 @@ def load_scans(folder: str | Path | None = None, labels: str | Path | None = Non
     table["group"] = find_groups(table)
     odd = table["flag"] == "not_bscan"
     outnumbered = (table["volume"] != "") & (odd.groupby(table["volume"]).transform("mean") < 0.5)
-    table["stray"] = table.pop("photograph") | (odd & outnumbered)
+    same_size = table.groupby(["volume", "width", "height"])["flag"].transform("size") > 1  # a weak slice
+    table["stray"] = table.pop("photograph") | (odd & outnumbered & ~same_size)
 
     parents = [folder / parent for parent in {file.rpartition("/")[0] for file in files}]
     around = {place for parent in parents for place in [parent, *parent.parents]}

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -27,10 +28,19 @@ def _csv_grids(path: Path) -> dict[str, Grid]:
     text = from_bytes(path.read_bytes(), threshold=1, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
     if text is None:
         raise RetilidError(f"{path} is not text. Save the table as CSV UTF-8 or as .xlsx.")
-    return {
-        repr(mark): list(csv.reader(io.StringIO(str(text), None), delimiter=mark, skipinitialspace=True))
-        for mark in ",;\t|"
-    }
+    return {repr(mark): _parse(str(text), mark) for mark in ",;\t|"}
+
+
+def _parse(text: str, mark: str) -> Grid:
+    reader = partial(csv.reader, delimiter=mark, skipinitialspace=True)
+    grid = list(reader(io.StringIO(text, None)))
+    spanning = [number for number, row in enumerate(grid, 1) if "\n" in "".join(row)]
+    if spanning and any(map(_columns, grid)):
+        try:  # a note may span lines, but a stray quote would swallow the rows after it
+            list(reader(io.StringIO(text, None), strict=True))
+        except csv.Error as error:
+            raise csv.Error(f"a quote is left open, in row {spanning[-1]} or before") from error
+    return grid
 
 
 def _workbook_grids(path: Path) -> dict[str, Grid]:
@@ -68,7 +78,9 @@ def read_table(path: Path) -> pd.DataFrame:
     except (RetilidError, OSError):
         raise
     except Exception as error:  # openpyxl raises many unrelated types
-        raise RetilidError(f"Cannot read {path}: {error}. Save it again, as CSV UTF-8 or .xlsx.") from error
+        raise RetilidError(
+            f"Cannot read {path}: {error}. Mend it, or save it again as CSV UTF-8 or .xlsx."
+        ) from error
     starts = {
         name: next((i for i, r in enumerate(grid) if _columns(r)), None) for name, grid in grids.items()
     }
@@ -87,7 +99,7 @@ def read_table(path: Path) -> pd.DataFrame:
         if "".join(row[len(header) :]).strip():
             raise RetilidError(f"{path}, row {number}: it has more cells than the header. Check its quotes.")
         if any("\n" in cell for cell in cells.values()):
-            raise RetilidError(f"{path}, row {number}: a cell has a line break or an open quote. Remove it.")
+            raise RetilidError(f"{path}, row {number}: a cell has a line break. Remove it.")
         if any(cells.values()) and row != header:
             rows[number] = cells
     if not rows:

@@ -160,13 +160,30 @@ class _Section:
         return light * (1 - shade), mask
 
 
-def simulate(eye: Eye, rng: Generator) -> tuple[np.ndarray, np.ndarray]:
-    """One simulated B-scan of this eye, (HEIGHT, WIDTH) uint8, and its boolean lesion mask."""
+def landmarks(eye: Eye, rng: Generator, column: int) -> dict[str, float]:
+    """The depth of the main layers in one column of the scan that `simulate` makes of a normal eye.
+
+    `rng` must be in the state in which `simulate` gets it.
+    """
+    section = _Section(eye, rng)
+    layers, bruch = section.layers[:, column], section.bruch[column]
+    middles = dict(zip(LAYERS, bruch - np.cumsum(layers[::-1])[::-1] + layers / 2, strict=True))
+    named = ("nerve fibres", "inner nuclear", "outer nuclear", "ellipsoid zone", "pigment epithelium")
+    inside = {name: middles[name] for name in named}
+    return {"vitreous": middles["nerve fibres"] - 30} | inside | {"choroid": bruch + eye.choroid / 2}
+
+
+def simulate(eye: Eye, rng: Generator, scanner: Generator | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """One simulated B-scan of this eye, (HEIGHT, WIDTH) uint8, and its boolean lesion mask.
+
+    `rng` places the scan line, and also draws the noise unless `scanner` does.
+    """
     section = _Section(eye, rng)
     if eye.label != "NORMAL":
         {"DRUSEN": section.add_drusen, "CNV": section.add_membrane, "DME": section.add_oedema}[eye.label]()
     light, mask = section.reflect()
 
+    rng = scanner or rng
     light = ndimage.gaussian_filter(light, (0.6, 0.7))
     light *= rng.uniform(0.65, 1) * (1 + rng.uniform(-0.2, 0.2) * X + 0.05 * _texture(rng, (10,)))
     speckle = 1 + rng.uniform(0.08, 0.16) * _texture(rng, (0.45, 0.6), light.shape)

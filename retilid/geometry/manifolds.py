@@ -27,6 +27,12 @@ def swiss_roll(n: int, seed: int = 0) -> np.ndarray:
     return np.stack([turn * np.cos(turn) / 14, 2 * v - 1, turn * np.sin(turn) / 14], axis=1)
 
 
+def tangle(n: int, coordinates: int = 8, seed: int = 0) -> np.ndarray:
+    """Dimension 1: a closed thread that winds through every coordinate, with variance 1 in each."""
+    t, turns = np.random.default_rng(seed).uniform(0, 2 * np.pi, (n, 1)), np.arange(coordinates)
+    return np.sqrt(2) * np.cos(t * (1 + (turns + 1) // 2) + np.pi / 2 * (turns % 2))
+
+
 def mixture(n: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
     """A line, a sphere and a ball side by side, and each point's true dimension."""
     dimensions = np.arange(n) * 3 // n + 1

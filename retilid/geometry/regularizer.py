@@ -43,7 +43,7 @@ class LIDRegularizer(nn.Module):
             self.queue = torch.cat([y.detach(), queue])[: self.queue_size]
         if self.k > len(y) - 1 + len(queue):
             self.lids = y.new_empty(0)
-            return y.sum() * 0
+            return y.abs().sum() * 0
 
         r = training_distances(y, self.k, queue)
         lids = moments(r, floor=1e-6 * r[:, -1].detach() + 1e-12)  # a collapsed batch reads as LID 1

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,8 @@ from retilid.training.checkpoints import Checkpoint, History, Progress
 from retilid.training.feed import Feed, place
 
 CHECK_EVERY = 50  # steps between looks at the loss; each look makes the host wait for the device
+
+OnEpoch = Callable[[History], object] | None
 
 
 class Objective(nn.Module):
@@ -60,7 +63,9 @@ class Recipe:
         return torch.optim.SGD(weights, self.lr, 0.9, 0, self.weight_decay, nesterov, fused=True)
 
 
-def train(objective: Objective, feed: Feed, recipe: Recipe, path: Path | None = None) -> History:
+def train(
+    objective: Objective, feed: Feed, recipe: Recipe, path: Path | None = None, on_epoch: OnEpoch = None
+) -> History:
     """Train in place, and return a row of history an epoch. A checkpoint at `path` is kept, and resumed."""
     place(objective, feed.device).train()
     optimizer, rng = recipe.make_optimizer(objective), torch.Generator(feed.device)
@@ -103,6 +108,8 @@ def train(objective: Objective, feed: Feed, recipe: Recipe, path: Path | None = 
             progress = Progress([*progress.history, row])
             if epoch + 1 == recipe.epochs or checkpoint.due(epoch_ended=True):
                 checkpoint.save(progress)
+            if on_epoch:
+                on_epoch(progress.history)
     return progress.history
 
 

@@ -18,29 +18,38 @@ def _shaded(values: Any, name: str) -> dict[str, Any]:
     return {"color": values, "cmin": low, "cmax": high, "colorscale": "Viridis", "colorbar_title": name}
 
 
-def cloud(points: np.ndarray, lids: np.ndarray, title: str) -> go.Figure:
+def cloud(
+    points: np.ndarray, lids: np.ndarray, title: str, scale: tuple[float, float] | None = None
+) -> go.Figure:
     """Points in three coordinates, coloured by LID."""
     x, y, z = points.T.astype(np.float32)
     trace = go.Scatter3d(x=x, y=y, z=z, mode="markers", marker={"size": 2, **_shaded(lids, "LID")})
-    scene: dict[str, Any] = {"aspectmode": "data", "camera_eye": {"x": 0, "y": -1.85, "z": 0.45}}
+    if scale:
+        trace.marker.cmin, trace.marker.cmax = scale
+    scene: dict[str, Any] = {"aspectmode": "data", "camera_eye": {"x": 0.3, "y": -1.8, "z": 0.45}}
     scene |= {f"{axis}axis_visible": False for axis in "xyz"}
     return finish(go.Figure(trace), title, 340, scene=scene, margin_b=0)
 
 
 def scatter(table: pd.DataFrame, colour: str, title: str) -> go.Figure:
-    """A run's UMAP, coloured by the `label` or the `lid` column."""
-    figure = go.Figure()
-    groups = dict(list(table.groupby("label"))) if colour == "label" else {"": table}
+    """A run's UMAP, coloured by `lid` or by a column of names. Points carry their position in the table."""
+    figure, table = go.Figure(), table.reset_index(drop=True)
+    groups = {"": table} if colour == "lid" else dict(list(table.groupby(colour)))
     for name, shade in colours(groups).items():
         rows = groups[name]
+        faint = colour not in ("lid", "label") and name == ""  # the rest, behind a chosen few
         figure.add_scatter(
             x=rows["umap_x"].astype(np.float32),
             y=rows["umap_y"].astype(np.float32),
-            name=text(name),
+            customdata=rows.index,
+            name="others" if faint else text(name),
             mode="markers",
-            marker={"size": 6, "opacity": 0.8}
-            | ({"color": shade} if colour == "label" else _shaded(rows[colour], "LID")),
-            hovertext=rows["file"].map(text),
+            marker={
+                "size": 6 if faint or colour in ("lid", "label") else 11,
+                "opacity": 0.2 if faint else 0.8,
+            }
+            | (_shaded(rows[colour], "LID") if colour == "lid" else {"color": shade}),
+            hovertext=rows["file"].map(text).to_numpy() if "file" in rows else None,
             hoverinfo="text",
         )
     return finish(figure, title, 460).update_xaxes(visible=False).update_yaxes(visible=False)
@@ -74,7 +83,9 @@ def boxes(samples: Mapping[str, Any], title: str, y_title: str = "LID") -> go.Fi
     return finish(go.Figure(traces), title, showlegend=False, xaxis_type="category", yaxis_title=y_title)
 
 
-def lines(table: pd.DataFrame, title: str, y_title: str, log_x: bool = False) -> go.Figure:
+def lines(
+    table: pd.DataFrame, title: str, y_title: str, log_x: bool = False, log_y: bool = False
+) -> go.Figure:
     """Each column against the index. A column named "truth" is a dashed reference."""
     figure = go.Figure()
     for name in table:
@@ -82,6 +93,8 @@ def lines(table: pd.DataFrame, title: str, y_title: str, log_x: bool = False) ->
         figure.add_scatter(x=table.index, y=table[name], name=text(name), **style)
     if log_x:
         figure.update_xaxes(type="log", tickvals=table.index)
+    if log_y:
+        figure.update_yaxes(type="log", dtick="D2")
     return finish(figure, title, showlegend=True, xaxis_title=table.index.name, yaxis_title=y_title)
 
 
@@ -98,7 +111,7 @@ def history(table: pd.DataFrame, title: str) -> go.Figure:
     )
     for index, column in enumerate(panels):
         trace = go.Scatter(
-            x=table["epoch"], y=table[column], name=column, line_color=PALETTE[0], marker_size=4
+            x=table.get("epoch"), y=table.get(column), name=column, line_color=PALETTE[0], marker_size=4
         )
         figure.add_trace(trace, index // 2 + 1, index % 2 + 1)
     figure.update_xaxes(title="epoch", row=2).update_annotations(font_size=13)

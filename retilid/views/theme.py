@@ -8,15 +8,17 @@ import plotly.graph_objects as go
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#8C6D31")
-GREY = "#8A939C"
+GREY, INK = "#8A939C", "#1F2933"
 FIXED = dict(zip(["NORMAL", "CNV", "DME", "DRUSEN"], PALETTE, strict=False)) | {"": GREY}
 
 _AXIS = {"gridcolor": "#E8EBEE", "zeroline": False, "showline": True, "linecolor": GREY, "automargin": True}
 TEMPLATE = go.layout.Template(
     layout={
-        "font": {"family": "system-ui, sans-serif", "size": 13, "color": "#1F2933"},
+        "font": {"family": "system-ui, sans-serif", "size": 13, "color": INK},
         "title": {"x": 0, "xref": "paper", "font": {"size": 15}},
         "colorway": PALETTE,
+        "colorscale": {"sequential": "Viridis"},
+        "hovermode": "closest",
         "xaxis": _AXIS,
         "yaxis": _AXIS,
         "margin": {"l": 60, "r": 20, "t": 50, "b": 50},

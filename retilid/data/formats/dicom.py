@@ -24,17 +24,17 @@ def read(path: Path) -> Iterator[Slice]:
         if len(header) and "Image" not in kind:
             return
         raise ValueError("it ends before its pixels")
-    frames = int(header.get("NumberOfFrames") or 1)
-    check_size(header.Columns, header.Rows, frames)
+    count = int(header.get("NumberOfFrames") or 1)
+    check_size(header.Columns, header.Rows, count)
     person = concealed(header.get("PatientID"), header.get("PatientName"))
-    series = concealed(header.get("SeriesInstanceUID")) if frames == 1 else ""
-    shades, count = header.PhotometricInterpretation, 0
-    for pixels in iter_pixels(path):
-        if shades == "PALETTE COLOR":
-            pixels = apply_color_lut(pixels, header)
-        elif pixels.dtype.kind == "i" and pixels.min() < 0:
-            pixels = pixels.astype(np.int64) + 2 ** (header.BitsStored - 1)
-        yield Slice(as_grey(pixels, shades == "MONOCHROME1"), person, series, header.get("Modality") == "OP")
-        count += 1
-    if count < frames:
-        raise ValueError(f"it holds {count} of its {frames} frames")
+    uid = header.get_item("SeriesInstanceUID")  # unparsed, as pydicom's warning of a bad one would quote it
+    series = concealed(uid and uid.value) if count == 1 else ""
+    frames, shades = list(iter_pixels(path)), header.PhotometricInterpretation
+    if len(frames) < count:
+        raise ValueError(f"it holds {len(frames)} of its {count} frames")
+    if shades == "PALETTE COLOR":
+        frames = [apply_color_lut(frame, header) for frame in frames]
+    elif np.mean([(frame < 0).mean() for frame in frames]) > 0.05:  # signed, with black far below 0
+        frames = [frame.astype(np.int32) + 2 ** (header.BitsStored - 1) for frame in frames]
+    for pixels in as_grey(frames, shades == "MONOCHROME1"):
+        yield Slice(pixels, person, series, header.get("Modality") == "OP")

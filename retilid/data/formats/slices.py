@@ -1,13 +1,15 @@
 """What every reader returns, and the rules that they share: size limits, grey levels and identity."""
 
 import hashlib
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image
 
 MOST_PIXELS, MOST_VOLUME_PIXELS = 25_000_000, 2_000_000_000
-PLACEHOLDERS = {"", "0", "anon", "anonymised", "anonymized", "anonymous", "none", "unknown"}
+PLACEHOLDERS = {"", "0", "anon", "anonymised", "anonymized", "anonymous", "none", "removed", "unknown"}
 
 
 @dataclass(frozen=True)
@@ -36,19 +38,20 @@ def concealed(*identifiers: object) -> str:
     return ""
 
 
-def as_grey(pixels: np.ndarray, inverted: bool = False) -> np.ndarray:
-    """Grey or RGB pixels of any depth as (height, width) uint8. `inverted` ones have white at 0.
+def as_grey(frames: list[np.ndarray], inverted: bool = False) -> Iterator[np.ndarray]:
+    """A file's grey or RGB frames, of any depth, as (height, width) uint8. `inverted` ones have white at 0.
 
-    Headers often claim more bits than are used, so the brightest pixel tells the depth.
+    Headers often claim more bits than are used, so the file's brightest pixel tells the depth.
     """
-    if pixels.dtype != np.uint8 or inverted:
-        values = np.nan_to_num(pixels.astype(np.float64)).clip(0)
-        if pixels.dtype.kind == "f" and values.max() <= 1:
-            values = (values * 255).round()
-        bits = max(int(np.ceil(values.max())).bit_length(), 8)
+    if inverted or any(frame.dtype != np.uint8 for frame in frames):
+        frames = [np.nan_to_num(frame).clip(0) for frame in frames]
+        if frames[0].dtype.kind == "f" and max(frame.max() for frame in frames) <= 1:
+            frames = [(frame * 255).round() for frame in frames]
+        bits = max(*(math.ceil(frame.max()).bit_length() for frame in frames), 8)
         white = 2 ** (bits + bits % 2) - 1
-        values = white - values if inverted else values
+        frames = [np.float32(white) - frame if inverted else frame for frame in frames]
         # 8 bits that were widened by a shift or by repeating the byte come back exactly.
-        steps = (step for step in (256, 257, 16) if values.max() <= 255 * step and not (values % step).any())
-        pixels = (values / (next(steps, white / 255) if white > 255 else 1)).round().astype(np.uint8)
-    return pixels if pixels.ndim == 2 else np.asarray(Image.fromarray(pixels).convert("L"))
+        exact = (s for s in (256, 257, 16) if all(f.max() <= 255 * s and not (f % s).any() for f in frames))
+        step = next(exact, white / 255) if white > 255 else 1
+        frames = [(frame / step).round().astype(np.uint8) for frame in frames]
+    return (frame if frame.ndim == 2 else np.asarray(Image.fromarray(frame).convert("L")) for frame in frames)

@@ -1,0 +1,1 @@
+"""What the lessons need beyond the method: explorers, exercises, experiments and copies for learners."""
