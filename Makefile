@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint lab notebooks
+.PHONY: demo test test-browser lint lab notebooks figures site
 
 demo: .venv/installed  ## The main job on simulated scans, into runs/demo
 	$(BIN)/retilid run --out runs/demo
@@ -11,6 +11,10 @@ test: lint  ## ruff, mypy, pytest and nbval
 	$(BIN)/pytest
 	rm -rf build/nbval && mkdir -p build/nbval && cp notebooks/*.ipynb build/nbval
 	$(BIN)/pytest --nbval-lax --nbval-current-env build/nbval
+
+test-browser: .venv/installed-dev  ## The explorers in real JupyterLab; needs chromium on PATH
+	$(BIN)/pip install --editable ".[browser]"
+	$(BIN)/pytest -m browser
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -22,6 +26,13 @@ lab: .venv/installed  ## Open the notebooks in JupyterLab
 
 notebooks: .venv/installed-dev  ## Refresh the notebooks' saved outputs; needs Chrome or Chromium
 	$(BIN)/python scripts/refresh_notebooks.py
+	$(MAKE) figures
+
+figures: .venv/installed-dev  ## Fill figures/ from the notebooks' saved outputs
+	$(BIN)/python scripts/extract_figures.py
+
+site: .venv/installed-dev  ## The course as offline pages, in build/site
+	$(BIN)/python scripts/build_site.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

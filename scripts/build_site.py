@@ -21,6 +21,7 @@ ROOT = Path(__file__).resolve().parents[1]
 
 
 def mathml(latex: str, options: dict[str, bool]) -> str:
+    latex = re.sub(r"\\ln(?!\()", r"\\ln\\,", latex)  # the converter leaves no space after an operator
     return convert(latex, display="block" if options["display_mode"] else "inline")
 
 
@@ -28,7 +29,7 @@ MARKDOWN = MarkdownIt().enable("table").use(dollarmath_plugin, renderer=mathml)
 
 
 def prose(source: str) -> str:
-    """Links to lessons go to their pages. Those to the manual, which is not on the site, become plain text."""
+    """Links to lessons go to their pages. Those to the manual, which is not on the site, become text."""
     source = re.sub(r"\[([^]]+)\]\([^)]+\.md[^)]*\)", r"\1", source)
     return MARKDOWN.render(re.sub(r"\((?:\.\./notebooks/)?(\w+)\.ipynb\)", r"(\1.html)", source))
 
@@ -49,7 +50,9 @@ def cell_html(cell: Any) -> str:
     if cell.cell_type == "markdown":
         html = prose(cell.source)
     else:
-        html = highlight(cell.source, PythonLexer(), HtmlFormatter()) + "".join(map(output_html, cell.outputs))
+        html = highlight(cell.source, PythonLexer(), HtmlFormatter()) + "".join(
+            map(output_html, cell.outputs)
+        )
     for tag, summary in (("exercise", "Show the code"), ("solution", "Show the explanation")):
         if tag in cell.metadata.get("tags", []):
             return f"<details><summary>{summary}</summary>{html}</details>"
@@ -67,7 +70,9 @@ def build(site: Path) -> None:
     site.mkdir(parents=True, exist_ok=True)
     (site / "plotly.js").write_text(get_plotlyjs(), "utf-8")
     for name, body in bodies.items():
-        page = template.render(name=name, titles=titles, body=body, colours=HtmlFormatter().get_style_defs(".highlight"))
+        page = template.render(
+            name=name, titles=titles, body=body, colours=HtmlFormatter().get_style_defs(".highlight")
+        )
         (site / f"{name}.html").write_text(page, "utf-8")
 
 

@@ -46,7 +46,9 @@ def add_pictures(notebook: nbformat.NotebookNode, scratch: Path) -> None:
             picture.save(buffer, "JPEG", quality=82, optimize=True)
         else:
             picture.quantize(dither=Image.Dither.NONE).save(buffer, "PNG", optimize=True)
-        output.data = {"image/jpeg" if photographic else "image/png": base64.b64encode(buffer.getvalue()).decode()}
+        output.data = {
+            "image/jpeg" if photographic else "image/png": base64.b64encode(buffer.getvalue()).decode()
+        }
         output.data["text/plain"] = figure["layout"]["title"]["text"]
         if not photographic:
             output.data[PLOTLY] = figure

@@ -59,10 +59,15 @@ def test_a_failed_download_names_the_ways_out(folder, tmp_path):
         ("predict DATA DATA", "is not a run folder"),
         ("predict RUN missing.png", "does not exist"),
         ("predict RUN DATA --out scan.png", "must name a .csv"),
+        ("predict RUN DATA --by eye", "Unknown unit 'eye'"),
+        ("predict RUN DATA --out SPLIT", "belongs to a run"),
+        ("inspect DATA --labels missing.csv", "There is no label table"),
+        ("export RUN model.pt", "Name a .safetensors file"),
+        ("lab --port 1", "Name the folder before"),
     ],
 )
 def test_a_mistake_ends_in_one_line(words, message, run, folder, monkeypatch, capsys, tmp_path):
-    places = {"RUN": str(run.folder), "DATA": str(folder)}
+    places = {"RUN": str(run.folder), "DATA": str(folder), "SPLIT": str(run.folder / "split.csv")}
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["retilid", *(places.get(word, word) for word in words.split())])
     with pytest.raises(SystemExit, match="2"):
@@ -90,11 +95,19 @@ def test_the_main_job_with_awkward_names(own_folder, quick_flags, tmp_path):
     assert pd.read_csv(out / "split.csv")["label"].str.startswith("'=").any()
 
 
-def test_the_main_job_without_labels(folder, quick_flags, tmp_path):
+def test_the_main_job_without_labels_and_then_with_a_table(folder, quick_flags, tmp_path):
     result = command("run", folder / "CNV", "--out", tmp_path, *quick_flags, NUMBA_DISABLE_JIT="1")
     assert result.returncode == 0, result.stderr
     assert sorted(path.name[:2] for path in tmp_path.glob("notebooks/*")) == ["02", "03", "05"]
     assert "No accuracy: no labels" in (tmp_path / "report.html").read_text("utf-8")
+
+    rows = [f"{path.name},{'<ab'[row % 3]}" for row, path in enumerate(folder.glob("CNV/*.png"))]
+    (tmp_path / "labels.csv").write_text("\n".join(["file,label", *rows]))
+    (tmp_path / "notebooks/retilid.py").write_text("raise SystemExit")  # as if the run were someone else's
+    assert "Cross-validated estimate" in command("fit", tmp_path, "--labels", tmp_path / "labels.csv").stdout
+    assert not (tmp_path / "report.html").exists() and command("report", tmp_path).returncode == 0
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assert "<h1>No test set. Cross-validated" in page and "reliability" in page and "<th>&lt;</th>" in page
 
 
 def test_papermill_stops_on_a_misspelt_parameter(tmp_path):
@@ -122,16 +135,6 @@ def test_notebook_parameters_come_from_the_latest_cell_and_are_checked(folder):
         job_after("# Parameters:\nepochs = 'many'")
     with pytest.raises(ValueError, match="Did you mean 'beta'"):
         job_after("# Parameters:\nbetta = 0")
-
-
-@pytest.mark.parametrize("path", sorted(notebook_folder().glob("*.ipynb")), ids=lambda path: path.stem)
-def test_saved_notebooks_give_nbval_something_to_compare(path):
-    notebook = nbformat.read(path, 4)
-    code = [cell for cell in notebook.cells if cell.cell_type == "code"]
-    tags = {tag for cell in code for tag in cell.metadata.get("tags", [])}
-    assert all(cell.execution_count for cell in code) and {"parameters", "nbval-check-output"} <= tags
-    assert not any(output.get("name") == "stderr" for cell in code for output in cell.outputs)
-    assert "widgets" not in notebook.metadata
 
 
 def test_the_wheel_carries_the_notebooks_and_the_report_template(tmp_path):

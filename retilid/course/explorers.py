@@ -87,18 +87,19 @@ def temperature(similarity: np.ndarray) -> Explorer:
 
 
 def threshold(predictions: pd.DataFrame) -> Explorer:
-    """One class against the rest, from columns `label` and `p_<CLASS>`."""
+    """One class against the rest, from columns `label`, `prediction` and `p_<CLASS>`."""
 
     def draw(disease: str, threshold: float) -> go.Figure:
         p, actual = predictions[f"p_{disease}"], predictions["label"] == disease
         found, alarms = (p >= threshold)[actual], (p >= threshold)[~actual]
         title = (
-            f"{disease}: finds {found.sum()} of {len(found)}; {alarms.sum()} false alarms in {len(alarms)}"
+            f"{disease}: finds {found.sum()} of {len(found)}; false alarms: {alarms.sum()} of {len(alarms)}"
         )
         return views.decision(p[actual], p[~actual], threshold, disease, title)
 
     steps = [0.01, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.95, 0.98, 0.99]
-    return Explorer(draw, disease=menu(sorted(set(predictions["label"]))), threshold=slider(steps, 0.5))
+    missed = (predictions["label"] != predictions["prediction"]).groupby(predictions["label"]).sum()
+    return Explorer(draw, disease=menu(missed.index, missed.idxmax()), threshold=slider(steps, 0.5))
 
 
 class LiveHistory(widgets.VBox):

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
+from plotly.colors import hex_to_rgb
 from plotly.subplots import make_subplots
 
 from retilid.views.theme import GREY, PALETTE, colours, finish, text
@@ -26,9 +27,10 @@ def cloud(
     trace = go.Scatter3d(x=x, y=y, z=z, mode="markers", marker={"size": 2, **_shaded(lids, "LID")})
     if scale:
         trace.marker.cmin, trace.marker.cmax = scale
-    scene: dict[str, Any] = {"aspectmode": "data", "camera_eye": {"x": 0.3, "y": -1.8, "z": 0.45}}
+    away = 1.3 if np.ptp(x) > 2 * np.ptp(z) else 1.75  # a row of shapes can be seen from closer
+    scene: dict[str, Any] = {"aspectmode": "data", "camera_eye": {"x": 0.1, "y": -away, "z": away / 4}}
     scene |= {f"{axis}axis_visible": False for axis in "xyz"}
-    return finish(go.Figure(trace), title, 340, scene=scene, margin_b=0)
+    return finish(go.Figure(trace), title, 340, scene=scene, uirevision=1, margin_b=0)
 
 
 def scatter(table: pd.DataFrame, colour: str, title: str) -> go.Figure:
@@ -56,22 +58,21 @@ def scatter(table: pd.DataFrame, colour: str, title: str) -> go.Figure:
 
 
 def histograms(samples: Mapping[str, Any], title: str, x_title: str = "LID") -> go.Figure:
-    """Overlaid distributions on shared bins. Values that are not finite are left out."""
-    figure = go.Figure()
+    """Outlines of distributions on shared bins. Values that are not finite are left out."""
+    finite = {name: np.asarray(values, float)[np.isfinite(values)] for name, values in samples.items()}
+    edges, figure = np.histogram_bin_edges(np.concatenate(list(finite.values())), 45), go.Figure()
     for name, colour in colours(samples).items():
-        values = np.asarray(samples[name], np.float32)
-        figure.add_histogram(
-            x=values[np.isfinite(values)],
+        shares = 100 * np.histogram(finite[name], edges)[0] / max(len(finite[name]), 1)
+        figure.add_scatter(
+            x=[edges[0], *edges],
+            y=[0, *shares, 0],
             name=text(name),
-            marker_color=colour,
-            opacity=0.55,
-            histnorm="percent",
-            bingroup=1,
-            nbinsx=70,
+            mode="lines",
+            line={"color": colour, "shape": "hv"},
+            fill="tozeroy",
+            fillcolor="rgba({}, {}, {}, 0.15)".format(*hex_to_rgb(colour)),
         )
-    return finish(
-        figure, title, barmode="overlay", showlegend=True, xaxis_title=x_title, yaxis_title="% of points"
-    )
+    return finish(figure, title, showlegend=True, xaxis_title=x_title, yaxis_title="% of points")
 
 
 def boxes(samples: Mapping[str, Any], title: str, y_title: str = "LID") -> go.Figure:
@@ -84,7 +85,7 @@ def boxes(samples: Mapping[str, Any], title: str, y_title: str = "LID") -> go.Fi
 
 
 def lines(
-    table: pd.DataFrame, title: str, y_title: str, log_x: bool = False, log_y: bool = False
+    table: pd.DataFrame, title: str, y_title: str, log_x: bool = False, log_share: bool = False
 ) -> go.Figure:
     """Each column against the index. A column named "truth" is a dashed reference."""
     figure = go.Figure()
@@ -93,8 +94,8 @@ def lines(
         figure.add_scatter(x=table.index, y=table[name], name=text(name), **style)
     if log_x:
         figure.update_xaxes(type="log", tickvals=table.index)
-    if log_y:
-        figure.update_yaxes(type="log", dtick="D2")
+    if log_share:
+        figure.update_yaxes(type="log", dtick=1, tickformat="~%")
     return finish(figure, title, showlegend=True, xaxis_title=table.index.name, yaxis_title=y_title)
 
 
