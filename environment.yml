@@ -32,6 +32,7 @@ dependencies:
   - nbformat>=5.10
   - papermill>=2.6
   - plotly>=6
+  - tabulate>=0.9
   - umap-learn>=0.5.9
   - pip
   - pip:

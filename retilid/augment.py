@@ -43,7 +43,7 @@ def _draw(sampler: Callable[..., Tensor], shape: tuple[int, ...], rng: Generator
     return sampler((shape[0] * processes(), *shape[1:]), generator=rng, device=rng.device)[own_rows()]
 
 
-def _uniform(low: float, high: float, shape: tuple[int, ...], rng: Generator) -> Tensor:
+def uniform(low: float, high: float, shape: tuple[int, ...], rng: Generator) -> Tensor:
     return _draw(torch.rand, shape, rng) * (high - low) + low
 
 
@@ -53,20 +53,20 @@ def draw_crops(n: int, scale: float, rng: Generator) -> tuple[Tensor, Tensor]:
     As torchvision's RandomResizedCrop: the first of ten tries that fits, or else the whole scan. The
     aspect ratio, 3/4 to 4/3, is relative to the scan's own, so that it suits a wide band too.
     """
-    area = _uniform(scale, 1, (n, 10), rng)
-    ratio = _uniform(math.log(3 / 4), math.log(4 / 3), (n, 10), rng).exp()
+    area = uniform(scale, 1, (n, 10), rng)
+    ratio = uniform(math.log(3 / 4), math.log(4 / 3), (n, 10), rng).exp()
     tries = F.pad(torch.stack([area * ratio, area / ratio], 2).sqrt(), (0, 0, 0, 1), value=1)  # (n, 11, 2)
     first = (tries <= 1).all(2).int().argmax(1)
     size = tries.take_along_dim(first[:, None, None], 1)[:, 0]
-    return size, (1 - size) * _uniform(-1, 1, (n, 2), rng)
+    return size, (1 - size) * uniform(-1, 1, (n, 2), rng)
 
 
 def _warp(x: Tensor, shape: tuple[int, int], policy: Policy, rng: Generator) -> Tensor:
     """Crop, flip, rotate and resize in one resampling."""
     n, (height, width) = len(x), shape
     size, centre = draw_crops(n, policy.crop_scale, rng)
-    flip = torch.where(_uniform(0, 1, (n,), rng) < 0.5, -1.0, 1.0)
-    angle = _uniform(-policy.rotation, policy.rotation, (n,), rng).deg2rad()
+    flip = torch.where(uniform(0, 1, (n,), rng) < 0.5, -1.0, 1.0)
+    angle = uniform(-policy.rotation, policy.rotation, (n,), rng).deg2rad()
     cos, sin = angle.cos(), angle.sin()
     turn = torch.stack([flip * cos, -sin * height / width, flip * sin * width / height, cos], 1)
     turn = (size[:, :, None] * turn.view(n, 2, 2))[:, None, None]  # (n, 1, 1, 2, 2)
@@ -78,8 +78,8 @@ def _warp(x: Tensor, shape: tuple[int, int], policy: Policy, rng: Generator) -> 
 
 def jitter(x: Tensor, strength: float, rng: Generator) -> Tensor:
     """Brightness and contrast in a random order, clamped after each as in torchvision's ColorJitter."""
-    brightness, contrast = (_uniform(1 - strength, 1 + strength, (len(x), 1, 1, 1), rng) for _ in range(2))
-    brightness_first = _uniform(0, 1, (len(x), 1, 1, 1), rng) < 0.5
+    brightness, contrast = (uniform(1 - strength, 1 + strength, (len(x), 1, 1, 1), rng) for _ in range(2))
+    brightness_first = uniform(0, 1, (len(x), 1, 1, 1), rng) < 0.5
     x = (x * torch.where(brightness_first, brightness, 1)).clamp_(0, 1)
     x = x.mean((2, 3), keepdim=True).lerp(x, contrast).clamp_(0, 1)
     return x.mul_(torch.where(brightness_first, 1, brightness)).clamp_(0, 1)
@@ -102,10 +102,10 @@ def random_views(scans: Tensor, shape: tuple[int, int], policy: Policy, rng: Gen
     if policy.jitter:
         x = jitter(x, policy.jitter, rng)
     if policy.blur:
-        x = blur(x, torch.where(_uniform(0, 1, (n,), rng) < policy.blur, _uniform(0.1, 2, (n,), rng), 1e-3))
+        x = blur(x, torch.where(uniform(0, 1, (n,), rng) < policy.blur, uniform(0.1, 2, (n,), rng), 1e-3))
     if policy.noise:
         noise = _draw(torch.randn, x.shape, rng)
-        x = x.addcmul_(noise, _uniform(0, policy.noise, (n, 1, 1, 1), rng)).clamp_(0, 1)
+        x = x.addcmul_(noise, uniform(0, policy.noise, (n, 1, 1, 1), rng)).clamp_(0, 1)
     return x
 
 

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from retilid.config import PRESETS, Config, default_preset, preset
+from retilid.config import PAPER_SEEDS, PRESETS, Config, default_preset, preset, typed
 from retilid.errors import RetilidError, explained
+from retilid.studies.grids import BRIEF, STUDIES, tables_of
 
 if TYPE_CHECKING:
     from retilid.runs import Run
@@ -45,14 +46,18 @@ Moved = Annotated[str | None, typer.Option(help="Where the run's scans are, if t
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")]
 
 
-def _config(data: str | None, name: str | None, settings: list[str] | None) -> Config:
+def _changes(settings: list[str] | None) -> dict[str, str]:
     changes = {}
     for setting in settings or []:
         key, equals, value = setting.partition("=")
         if not equals:
             raise RetilidError(f"--set takes KEY=VALUE, as in epochs=20, not {setting!r}.")
         changes[key.strip()] = value.strip()
-    return preset(name or default_preset(data is not None), **changes)
+    return changes
+
+
+def _config(data: str | None, name: str | None, settings: list[str] | None) -> Config:
+    return preset(name or default_preset(data is not None), **_changes(settings))
 
 
 def _announce(result: "Run") -> None:
@@ -172,6 +177,40 @@ def export(
     from retilid.runs import Run
 
     print(f"Wrote {Run.open(folder, 'cpu').export(file)}")
+
+
+@app.command()
+def study(
+    what: Annotated[str, typer.Argument(metavar="NAME", help=f"{', '.join(STUDIES)}, or a .toml grid.")],
+    data: Data = None,
+    out: Annotated[Path | None, typer.Option(help="The study's folder. Without one: under runs/.")] = None,
+    labels: Labels = None,
+    name: Annotated[
+        str | None, typer.Option("--preset", help="The settings to vary. Default: study.")
+    ] = None,
+    settings: Settings = None,
+    seeds: Annotated[str | None, typer.Option(help="As in 1,2,3. Default: the paper's three.")] = None,
+    runs: Annotated[Path, typer.Option(help="Where the runs go that studies share.")] = Path("runs/studies"),
+    jobs: Annotated[int | None, typer.Option(min=1, help="At once. Default: one a GPU, or two.")] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the plan and its time, and stop.")
+    ] = False,
+) -> None:
+    """Run a grid of jobs over several seeds, and write results.csv, tables and report.html."""
+    changes = ({} if data or name else BRIEF) | _changes(settings)
+    method, seed = changes.pop("method", None), changes.pop("seed", None)
+    base = preset(name or "study", **changes)
+    tables = tables_of(what, base, method)
+    chosen = [typed("seed", part.strip(), int) for part in (seeds or seed or "").split(",") if part]
+
+    from retilid.batch.study import conduct
+    from retilid.data.scans import load_scans
+    from retilid.records import run_name
+    from retilid.studies.study import Study
+
+    scans = load_scans(data, labels)
+    out = out or Path("runs", f"study-{Path(what).stem}-{run_name(scans, base)}")
+    conduct(Study.plan(tables, scans, base, chosen or PAPER_SEEDS, out, runs, labels), jobs, dry_run)
 
 
 @app.command()

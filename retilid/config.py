@@ -2,14 +2,18 @@
 
 import math
 from contextlib import suppress
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from numbers import Integral, Real
 from os import PathLike
 from typing import Any, Literal, get_args
 
 from retilid.errors import RetilidError, check_choice
+from retilid.recipes import METHODS, recipe
 
 Form = Literal["rms", "mean_abs", "direct"]
+EncoderName = Literal[
+    "tiny", "resnet18", "resnet50", "seresnet50", "vit_micro", "vit_tiny", "vit_small", "vit_base"
+]
 PAPER_SEEDS = (1228, 1328, 1428)
 
 
@@ -25,8 +29,8 @@ class Config:
     test_share: float = 0.2
     drop_leaks: bool = True
     # Model
-    method: Literal["simclr"] = "simclr"
-    encoder: Literal["tiny", "resnet18", "resnet50", "seresnet50"] = "resnet18"
+    method: str = "simclr"
+    encoder: EncoderName = "resnet18"
     weights: str = "imagenet"
     projector_width: int = 512
     temperature: float = 0.25
@@ -35,6 +39,9 @@ class Config:
     beta: float = 0.01
     form: Form = "rms"
     queue_size: int = 0
+    lid_delay: int = 0
+    lid_normalize: bool = False
+    lid_skip_partner: bool = False
     # Pre-training
     augment: Literal["oct", "simclr"] = "oct"
     crop_scale: float = 0.5
@@ -63,13 +70,25 @@ class Config:
             for name in names.split():
                 if not allowed(value := getattr(self, name)):
                     raise RetilidError(f"{name} must be {expected}, not {value}.")
-        if self.k > (available := 2 * self.batch_size - 1 + self.queue_size):
+        check_choice("method", self.method, METHODS)
+        if self.lid_skip_partner and self.views == 1:
+            raise RetilidError(f"{self.method} has one view, and no partner. Set lid_skip_partner=false.")
+        available = self.views * self.batch_size - 1 - self.lid_skip_partner + self.queue_size
+        if self.k > available:
             raise RetilidError(
-                f"k={self.k} does not fit: two views of batch_size={self.batch_size} and "
-                f"queue_size={self.queue_size} give {available} neighbours. Lower k or raise one of them."
+                f"k={self.k} does not fit: {'two views' if self.views == 2 else 'one view'} of "
+                f"batch_size={self.batch_size} and queue_size={self.queue_size} give {available} neighbours. "
+                "Lower k or raise one of them."
             )
-        if self.encoder == "tiny" and self.weights != "random":
-            raise RetilidError("The tiny encoder always starts at random. Set weights=random.")
+        if METHODS[self.method].vit and not self.encoder.startswith("vit"):
+            raise RetilidError(f"{self.method} works on patches. Set encoder to a ViT, such as vit_tiny.")
+        if "resnet" not in self.encoder and self.weights != "random":
+            raise RetilidError(f"The {self.encoder} encoder always starts at random. Set weights=random.")
+
+    @property
+    def views(self) -> int:
+        """Of each scan, in a step of pre-training."""
+        return METHODS[self.method].views
 
     @property
     def lr(self) -> float:
@@ -84,7 +103,7 @@ _RANGES: list[tuple[str, Any, str]] = [
     ("k batch_size projector_width", lambda x: x >= 2, "2 or more"),
     ("epochs finetune_epochs linear_epochs", lambda x: x >= 1, "1 or more"),
     ("temperature base_lr finetune_lr", lambda x: x > 0, "above 0"),
-    ("beta queue_size weight_decay finetune_steps", lambda x: x >= 0, "0 or more"),
+    ("beta queue_size lid_delay weight_decay finetune_steps", lambda x: x >= 0, "0 or more"),
     ("centre_crop crop_scale", lambda x: 0 < x <= 1, "above 0 and at most 1"),
     ("warmup test_share", lambda x: 0 <= x < 1, "at least 0 and below 1"),
     ("seed", lambda x: 0 <= x < 2**32, "from 0 to 4294967295"),
@@ -141,32 +160,40 @@ def _paper(k: int, beta: float, rate: float) -> Config:
     )
 
 
+_DEMO = Config(
+    height=48,
+    width=112,
+    encoder="tiny",
+    weights="random",
+    projector_width=128,
+    epochs=40,
+    batch_size=32,
+    base_lr=0.024,
+    finetune_epochs=6,
+    finetune_lr=2e-3,
+)
 PRESETS = {
-    "demo": Config(
-        height=48,
-        width=112,
-        encoder="tiny",
-        weights="random",
-        projector_width=128,
-        epochs=40,
-        batch_size=32,
-        base_lr=0.024,
-        finetune_epochs=6,
-        finetune_lr=2e-3,
-    ),
+    "demo": _DEMO,
     "fast": Config(),
+    "study": replace(_DEMO, epochs=12, k=32, beta=0.005, queue_size=256, classifier="probe"),
     "paper-tmi": _paper(k=32, beta=0.005, rate=1),
     "paper-boe": _paper(k=128, beta=0.01, rate=0.5),
     "paper-cell": _paper(k=32, beta=0.005, rate=2),
 }
 
 
+def adapt(config: Config, /, **settings: Any) -> Config:
+    """Settings made for SimCLR, with some changed. A method brings its recipe, which the others overrule."""
+    for setting in settings:
+        check_choice("setting", setting, SETTINGS)
+    check_choice("method", method := settings.get("method", "simclr"), METHODS)
+    return replace(config, **recipe(method, asdict(config)) | settings)
+
+
 def preset(name: str, /, **settings: Any) -> Config:
     """The named preset with some settings changed, as in `preset("fast", epochs=20)`."""
     check_choice("preset", name, PRESETS)
-    for setting in settings:
-        check_choice("setting", setting, SETTINGS)
-    return replace(PRESETS[name], **settings)
+    return adapt(PRESETS[name], **settings)
 
 
 def default_preset(own_data: bool) -> str:

@@ -48,6 +48,15 @@ def has_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and bool(features.get("avx512_bf16") or features.get("amx_bf16"))
 
 
+def hardware(name: str) -> str:
+    """A device in words, to keep beside a timing."""
+    if (device := pick_device(name)).type == "cuda":
+        return torch.cuda.get_device_name(device)
+    processor = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    kind = "with" if has_bfloat16(device) else "no"
+    return f"{processor}, {device.type}, {torch.get_num_threads()} thread(s), {kind} bfloat16"
+
+
 def mixed_precision(device: torch.device, config: Config) -> torch.autocast:
     """The context for a network's forward pass in training. Views and losses stay outside it."""
     return torch.autocast(device.type, torch.bfloat16, config.precision == "auto" and has_bfloat16(device))

@@ -72,4 +72,5 @@ def replicated(model: nn.Module, device: torch.device) -> nn.Module:
         return model
     if device.type == "cuda":
         model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
-    return nn.parallel.DistributedDataParallel(model)
+    resting = any(getattr(part, "alternates", False) for part in model.modules())
+    return nn.parallel.DistributedDataParallel(model, find_unused_parameters=resting)

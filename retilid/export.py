@@ -14,14 +14,14 @@ from retilid.config import Config
 from retilid.data.images import stored_shape
 from retilid.errors import RetilidError
 from retilid.files import atomic
-from retilid.methods.encoders import MEAN, STD, Classifier, Encoder
+from retilid.methods.encoders import MEAN, STD, Classifier, Encoder, timm_arguments
 from retilid.training.checkpoints import save_tensors
 
 
 def export_encoder(encoder: Encoder, config: Config, path: Path) -> None:
-    """The state dict of `timm.create_model(config.encoder, in_chans=1, num_classes=0)`."""
+    """The backbone's state dict. The note "timm" holds the arguments of `timm.create_model`, as JSON."""
     notes = {name: getattr(config, name) for name in ("encoder", "height", "width", "flatten")}
-    notes |= {"mean": MEAN, "std": STD}
+    notes |= {"mean": MEAN, "std": STD, "timm": json.dumps(timm_arguments(config))}
     save_tensors(encoder.backbone.state_dict(), path, {name: str(value) for name, value in notes.items()})
 
 

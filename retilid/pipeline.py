@@ -62,7 +62,7 @@ def pretrain(
 def _check_task(split: pd.DataFrame, config: Config) -> None:
     fitting.check_classes(split)
     count, processes = int(split["pretraining"].eq("train").sum()), distributed.launched()
-    if config.k >= 2 * (count - count % processes):
+    if config.k + config.lid_skip_partner >= config.views * (count - count % processes):
         raise RetilidError(
             f"{count} training scan(s) cannot supply k={config.k} neighbours. Add scans or lower k."
         )

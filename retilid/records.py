@@ -22,7 +22,7 @@ LIBRARIES = ("numpy", "pillow", "scikit-learn", "scipy", "timm", "torch")
 SPLIT_COLUMNS = ["file", "slice", "label", "patient", "split", "group", "leak", "pretraining"]
 
 
-def _identity(config: Config) -> dict[str, Any]:
+def identity(config: Config) -> dict[str, Any]:
     return {name: value for name, value in asdict(config).items() if name != "device"}
 
 
@@ -33,20 +33,24 @@ def aligned(scans: Scans, out: str | Path | None) -> Scans:
     return scans
 
 
+def run_name(scans: Scans, config: Config) -> str:
+    """After the data and the settings. Options of the LID term count only when they are in use."""
+    settings = {name: x for name, x in identity(config).items() if x or not name.startswith("lid_")}
+    key = (scans.fingerprint, settings, *filter(None, [scans.labelling]))
+    digest = hashlib.sha256(repr(key).encode()).hexdigest()[:8]
+    return f"{scans.name}-{config.method}-{config.encoder}-{digest}"
+
+
 def run_folder(scans: Scans, config: Config, out: str | Path | None) -> Path:
     """`out`, or a folder named after the data and the settings. It must be new, or hold this very run."""
-    key = (scans.fingerprint, _identity(config), *filter(None, [scans.labelling]))
-    name = (
-        f"{scans.name}-{config.method}-{config.encoder}-{hashlib.sha256(repr(key).encode()).hexdigest()[:8]}"
-    )
-    folder = Path(out).expanduser() if out else Path("runs", name)
+    folder = Path(out).expanduser() if out else Path("runs", run_name(scans, config))
     contents = {path.name for path in folder.glob("[!.]*")}
     if runs.CONFIG not in contents:
         if contents or folder.is_file():
             raise RetilidError(f"{folder} is in use and is not a run. Choose a new or empty folder.")
         return folder
     run = Run.open(folder)
-    there, here = _identity(run.config), _identity(config)
+    there, here = identity(run.config), identity(config)
     differences = [f"{name}={there[name]}, not {here[name]}" for name in here if here[name] != there[name]]
     if run.data["fingerprint"] != scans.fingerprint:
         differences.insert(0, f"other data ({run.difference(scans)})")
@@ -79,7 +83,7 @@ def write_record(
         "simulated": scans.simulated,
     }
     versions = {"retilid": __version__} | {name: version(name) for name in LIBRARIES}
-    record = {"format": runs.FORMAT, "settings": _identity(config), "data": data, "versions": versions}
+    record = {"format": runs.FORMAT, "settings": identity(config), "data": data, "versions": versions}
     write_json(record, folder / runs.CONFIG)
     write_csv(split[SPLIT_COLUMNS], folder / runs.SPLIT)
 

@@ -102,7 +102,7 @@ class Run:
     @cached_property
     def encoder(self) -> Encoder:
         """As pre-training left it. Fine-tuning works on a copy."""
-        return self._load(Encoder(self.config.encoder), ENCODER)
+        return self._load(Encoder(self.config), ENCODER)
 
     @cached_property
     def classifier(self) -> Classifier:
@@ -110,7 +110,7 @@ class Run:
             raise RetilidError(
                 f"{self.folder} has no classifier, as its scans had no labels. Give some to `retilid fit`."
             )
-        return self._load(Classifier(Encoder(self.config.encoder), len(self.classes)), CLASSIFIER)
+        return self._load(Classifier(Encoder(self.config), len(self.classes)), CLASSIFIER)
 
     @cached_property
     def familiar(self) -> Familiar | None:

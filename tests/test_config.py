@@ -61,8 +61,8 @@ def test_paper_presets_follow_table_3(name):
     assert dataclasses.astuple(LINEAR_POLICY) == (0.08, 0, 0, 0, 0)
 
 
-def test_five_presets_and_all_keep_the_lid_term():
-    assert list(PRESETS) == ["demo", "fast", "paper-tmi", "paper-boe", "paper-cell"]
+def test_every_preset_keeps_the_lid_term():
+    assert list(PRESETS) == ["demo", "fast", "study", "paper-tmi", "paper-boe", "paper-cell"]
     assert all(config.beta > 0 for config in PRESETS.values())
 
 

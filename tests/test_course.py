@@ -17,6 +17,7 @@ from retilid.batch.execute import notebook_folder
 from retilid.cli import app
 from retilid.course import explorers
 from retilid.course.exercises import blank_solutions, check
+from retilid.studies import tables
 
 LESSONS = sorted(notebook_folder().glob("*.ipynb"))
 each_lesson = pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.name[:2])
@@ -109,6 +110,7 @@ EXPLORERS = {
     "threshold": lambda run, scans: explorers.threshold(run.test_predictions),
     "atlas": explorers.atlas,
     "attention": explorers.attention,
+    "comparison": lambda run, scans: explorers.comparison(tables.measured(), ["methods", "beta"]),
 }
 
 

@@ -13,6 +13,7 @@ import torch
 import retilid
 from retilid import augment
 from retilid.methods.simclr import nt_xent
+from retilid.recipes import METHODS
 from retilid.training.feed import Feed, place
 from retilid.training.pretraining import Pretraining, pretraining_recipe
 
@@ -71,6 +72,14 @@ def test_a_short_run_learns_alike_and_predicts_on_the_cpu(scans, quick, tmp_path
     assert ends[1][0] < 0.9 * on_gpu.history["ssl_loss"][0]
     here, there = (retilid.Run.open(on_gpu.folder, name).predict(scans.folder) for name in ("cpu", DEVICE))
     np.testing.assert_allclose(here.filter(like="p_"), there.filter(like="p_"), atol=0.01)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_trains_alike(scans, quick, tmp_path, method):
+    configs = [quick(method=method, epochs=4, device=device) for device in ("cpu", DEVICE)]
+    runs = [retilid.pretrain(scans, c, tmp_path / str(i), evaluate=False) for i, c in enumerate(configs)]
+    on_cpu, on_gpu = (run.history["ssl_loss"].mean() for run in runs)
+    assert on_gpu == pytest.approx(on_cpu, rel=0.3, abs=0.1)  # the devices draw different views
 
 
 @needs_gpu

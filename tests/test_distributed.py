@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,6 +13,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import retilid
 from retilid import distributed
+from retilid.config import adapt
+from retilid.recipes import METHODS
 from retilid.training import checkpoints, loop
 from retilid.training.feed import Feed
 from retilid.training.pretraining import Pretraining, pretraining_recipe
@@ -31,29 +34,29 @@ CONFIG = retilid.preset(
 )
 
 
-def gradients(folder):
-    """Of the second step, when the queue is full. BatchNorm is set aside, as only CUDA synchronises it."""
-    objective, found = Pretraining(CONFIG), {}
+def gradients(folder, method):
+    """Of two steps, the second with a full queue. BatchNorm is set aside, as only CUDA synchronises it."""
+    config = adapt(replace(CONFIG, height=32, width=48), method=method)
+    objective, found = Pretraining(config), {}
     for module in objective.modules():
         if hasattr(module, "running_mean"):
-            module.forward = lambda x, layer=module: (x.movedim(1, -1) * layer.weight + layer.bias).movedim(
-                -1, 1
-            )
+            scale, shift = (module.weight, module.bias) if module.affine else (1, 0)
+            module.forward = lambda x, a=scale, b=shift: (x.movedim(1, -1) * a + b).movedim(-1, 1)
 
     def record(*_):
-        found.update(
-            {name: weight.grad.contiguous().clone() for name, weight in objective.named_parameters()}
-        )
+        weights = ((name, weight) for name, weight in objective.named_parameters() if weight.grad is not None)
+        found.update({name: weight.grad.contiguous().clone() for name, weight in weights})
 
-    feed = Feed(retilid.load_scans(folder).images(CONFIG), np.arange(16), CPU)
-    recipe = loop.Recipe(**vars(pretraining_recipe(CONFIG)) | {"lr": 0})
+    feed = Feed(retilid.load_scans(folder).images(config), np.arange(0, 64, 4), CPU)
+    recipe = loop.Recipe(**vars(pretraining_recipe(config)) | {"lr": 0})
     with register_optimizer_step_pre_hook(record), distributed.together(CPU):
         loop.train(objective, feed, recipe)
     return found
 
 
 def two_processes(folder, out):
-    save_file(gradients(folder), f"{out}/gradients-{os.environ['RANK']}")
+    for method in METHODS:
+        save_file(gradients(folder, method), f"{out}/{method}-{os.environ['RANK']}")
     retilid.pretrain(folder, CONFIG, f"{out}/whole", evaluate=False)
 
     checkpoints.SAVE_EVERY = checkpoints.WORK_PER_SAVE = 0
@@ -84,10 +87,13 @@ def out(folder, tmp_path_factory):
     return out
 
 
-def test_two_processes_find_the_gradients_of_one(folder, out):
-    for name, alone in gradients(folder).items():
-        for rank in range(2):
-            assert (load_file(out / f"gradients-{rank}")[name] - alone).norm() < 0.01 * alone.norm(), name
+@pytest.mark.parametrize("method", METHODS)
+def test_two_processes_find_the_gradients_of_one(folder, out, method):
+    expected = gradients(folder, method)
+    rounding = 1e-5 * max(alone.norm() for alone in expected.values())  # some gradients are truly zero
+    for shared in (load_file(out / f"{method}-{rank}") for rank in range(2)):
+        for name, alone in expected.items():
+            assert (shared[name] - alone).norm() < 0.01 * alone.norm() + rounding, name
 
 
 def test_the_command_resumes_two_processes_to_the_same_weights(folder, out):

@@ -16,8 +16,10 @@ from retilid import summary
 from retilid.cli import app
 from retilid.data import catalogue
 from retilid.data.appearance import find_copies
-from retilid.data.groups import link
-from retilid.data.splits import assign_folds
+from retilid.data.catalogue import identify
+from retilid.data.groups import find_groups, link
+from retilid.data.layouts import places
+from retilid.data.splits import assign_folds, assign_splits
 
 pairs = st.lists(st.tuples(st.sampled_from(["", *"abcd"]), st.sampled_from(["", *"vwxyz"])), min_size=1)
 
@@ -143,3 +145,17 @@ def test_failed_exports_link_nobody(tmp_path):
     for patient in (1, 2):
         Image.new("L", (40, 40)).save(tmp_path / f"CNV-{patient}-1.png")
     assert retilid.load_scans(tmp_path).table["group"].tolist() == [0, 1]
+
+
+def test_a_hundred_thousand_kermany_names_split_by_patient():
+    """As in release v3, one patient in seven has scans under two classes."""
+    classes, patients = ["CNV", "DME", "DRUSEN", "NORMAL"], np.arange(109_309) % 5420
+    labels = [classes[(p + (p % 7 == 0) * (i // 5420 % 2)) % 4] for i, p in enumerate(patients)]
+    files = [
+        f"{label}/{label}-{p}-{i}.jpeg" for i, (label, p) in enumerate(zip(labels, patients, strict=True))
+    ]
+    table = identify(pd.DataFrame({"file": files}).assign(slice="", person="", series=""))
+    table = table.join(places(files).set_axis(files), "file").assign(stray=False)
+    split = assign_splits(table.assign(group=find_groups(table)), 0.2, True)["split"]
+    assert split.groupby(patients).nunique().max() == 1
+    assert split.eq("test").groupby(np.array(labels)).mean().between(0.17, 0.23).all()

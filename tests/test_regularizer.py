@@ -71,3 +71,19 @@ def test_autocast_does_not_reach_the_distances():
     with torch.autocast("cpu", torch.bfloat16):
         inside = LIDRegularizer(8)(batch)
     assert inside.dtype == torch.float32 and inside == LIDRegularizer(8)(batch)
+
+
+def test_normalised_rows_ignore_their_lengths():
+    batch, lengths = features(20), features(20, 1, 1).exp()
+    expected = FORMS["rms"](slow_lids(batch / batch.norm(dim=1, keepdim=True), [], 5))
+    torch.testing.assert_close(
+        LIDRegularizer(5, normalize=True)(batch * lengths), expected, rtol=1e-4, atol=0
+    )
+
+
+def test_a_partner_can_be_left_out_of_the_neighbours():
+    batch = torch.cat([features(10), features(10) + 1e-3])
+    (regularizer := LIDRegularizer(5, skip_partner=True))(batch)
+    for row in (0, 13):
+        without = torch.cat([batch[row, None], batch[[i for i in range(20) if i % 10 != row % 10]]])
+        torch.testing.assert_close(regularizer.lids[row], slow_lids(without, [], 5)[0], rtol=1e-4, atol=0)

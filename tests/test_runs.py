@@ -137,15 +137,19 @@ def test_a_newer_format_is_refused(run, tmp_path):
         Run.open(tmp_path)
 
 
-def test_a_saved_format_1_run_still_opens_whole():
-    """Never remake this fixture: it stands for the run folders that users already have."""
-    saved = Path(__file__).parent / "format-1"
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_saved_run_still_opens_whole(version):
+    """Never remake these fixtures: they stand for the run folders that users already have."""
+    saved = Path(__file__).parent / f"format-{version}"
     run, expected = Run.open(saved / "run", "cpu"), pd.read_csv(saved / "expected.csv")
-    table = run.predict(saved / "simulated-scans")
+    table = run.predict(saved.with_name("format-1") / "simulated-scans")
     np.testing.assert_allclose(table.filter(like="p_"), expected.filter(like="p_"), atol=5e-3)
     assert len(run.split) == len(run.features()) == len(run.features("untrained")) == 36
     assert (len(run.history), len(run.test_predictions), len(run.feature_space())) == (20, 12, 24)
     assert "12 scans of 4 patients" in summary.headline(run) and len(summary.results_table(run)) == 8
+    if version > 1:
+        noise = np.random.default_rng(0).normal(size=(1, 128))
+        assert run.familiar.distance(noise) > 1 and run.metrics["calibration"]["scans"] == 24
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path):

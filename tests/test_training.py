@@ -11,6 +11,7 @@ from retilid import RetilidError
 from retilid.devices import pick_device
 from retilid.methods.encoders import starting_encoder
 from retilid.methods.simclr import nt_xent
+from retilid.recipes import METHODS
 from retilid.training import loop
 from retilid.training.feed import Feed
 from retilid.training.pretraining import Pretraining, pretraining_recipe
@@ -39,7 +40,8 @@ def test_a_large_beta_raises_lid(feed, quick):
         """On fresh views, and by the estimator that the term does not use."""
         objective, _ = fit(feed, quick(beta=beta, epochs=25, seed=seed))
         with torch.no_grad():
-            _, features = objective.eval().method(torch.tensor(feed.images), torch.Generator().manual_seed(9))
+            rng = torch.Generator().manual_seed(9)
+            _, features = objective.eval().method(torch.tensor(feed.images), rng, objective.clock)
         return retilid.lid(features, 8, "mle").median()
 
     assert np.mean([median_lid(1, seed) / median_lid(0, seed) for seed in range(3)]) > 1.2
@@ -88,16 +90,19 @@ def test_a_non_finite_step_stops_and_spares_the_checkpoint(feed, quick, tmp_path
     assert all(value.isfinite().all() for value in load_file(tmp_path / "checkpoint").values())
 
 
-@pytest.mark.parametrize("policy", ["oct", "simclr"])
-def test_a_step_never_reads_a_value_back(quick, policy):
+@pytest.mark.parametrize(
+    "settings", [{"augment": "simclr"}, *({"method": name} for name in METHODS)], ids=str
+)
+def test_a_step_never_reads_a_value_back(quick, settings):
     class Operations(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             seen.add(function.__name__.split(".")[0])
             return function(*args, **kwargs or {})
 
-    seen, config = set(), quick(augment=policy, queue_size=16)
+    seen, config = set(), quick(queue_size=16, **settings)
     scans, positions = torch.randint(256, (16, 55, 128), dtype=torch.uint8), torch.arange(16)
     pretraining = Pretraining(config)
+    pretraining.clock = loop.Clock(2)  # LFR's first step chooses its targets
     supervised = Supervised(pretraining.encoder, np.arange(16) % 2, config, frozen=False, balanced=True)
     with Operations():
         for objective in (pretraining, pretraining, supervised):

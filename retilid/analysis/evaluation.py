@@ -23,31 +23,40 @@ Predictor = Callable[[np.ndarray, int], np.ndarray]  # (labelled rows, seed) -> 
 
 def score(task: Task, probabilities: np.ndarray) -> dict[str, Any]:
     """The delivered classifier's test scores, and the `table` of every protocol and control."""
-    truth = task.labels[task.test]
-    scorer = Scorer(truth, task.groups[task.test], task.classes)
+    scorer = Scorer(task.labels[task.test], task.groups[task.test], task.classes)
+    commonest = np.full((1, len(task.test)), np.bincount(task.labels[task.train]).argmax())
+    table = [
+        _row(scorer, "pretrained", "delivered", 1.0, len(task.train), probabilities.argmax(1)[None]),
+        *budgets(task, scorer, list(_predictors(task))),
+        _row(scorer, "none", "chance", 1.0, len(task.train), commonest),
+    ]
+    return scorer.detailed(probabilities) | {"table": table}
 
-    def row(features: str, protocol: str, share: float, labels: int, guesses: np.ndarray) -> dict[str, Any]:
-        named = {"features": features, "protocol": protocol, "label_share": share, "labels": labels}
-        return named | scorer.overall(guesses) | {"accuracy_by_seed": (guesses == truth).mean(1).tolist()}
 
-    table = [row("pretrained", "delivered", 1.0, len(task.train), probabilities.argmax(1)[None])]
-    predictors = list(_predictors(task))
+def budgets(task: Task, scorer: Scorer, predictors: list[tuple[str, str, Predictor]]) -> list[dict[str, Any]]:
+    """A row for each label share and each (features, protocol, predictor), over the same draws of labels."""
+    table = []
     for share in LABEL_SHARES:
         draws = {seed: task.train[draw_labels(task.labels[task.train], share, seed)] for seed in PAPER_SEEDS}
         for features, protocol, predict in predictors:
             # With every label, only the protocols that train a network depend on the seed.
             seeds = PAPER_SEEDS if share < 1 or protocol in ("linear", "finetune") else PAPER_SEEDS[:1]
             guesses = np.stack([predict(draws[seed], seed) for seed in seeds])
-            table.append(row(features, protocol, share, len(draws[seeds[0]]), guesses))
-    commonest = np.bincount(task.labels[task.train]).argmax()
-    table.append(row("none", "chance", 1.0, len(task.train), np.full((1, len(truth)), commonest)))
-    return scorer.detailed(probabilities) | {"table": table}
+            table.append(_row(scorer, features, protocol, share, len(draws[seeds[0]]), guesses))
+    return table
+
+
+def _row(
+    scorer: Scorer, features: str, protocol: str, share: float, labels: int, guesses: np.ndarray
+) -> dict[str, Any]:
+    named = {"features": features, "protocol": protocol, "label_share": share, "labels": labels}
+    return named | scorer.overall(guesses) | {"accuracy_by_seed": (guesses == scorer.truth).mean(1).tolist()}
 
 
 def _predictors(task: Task) -> Iterator[tuple[str, str, Predictor]]:
     if task.config.evaluation == "paper":
         for protocol in ("linear", "finetune"):
-            yield "pretrained", protocol, partial(_by_network, task, protocol)
+            yield "pretrained", protocol, partial(by_network, task, protocol)
     for name, features in (task.features | {"pixels": _pixels(task)}).items():
         yield name, "probe", partial(_by_features, task, probe, features)
         yield name, "knn", partial(_by_features, task, knn, features)
@@ -65,7 +74,7 @@ def _by_features(
     return rule(features[rows], task.labels[rows], features[task.test])
 
 
-def _by_network(task: Task, protocol: Any, rows: np.ndarray, seed: int) -> np.ndarray:
+def by_network(task: Task, protocol: Any, rows: np.ndarray, seed: int) -> np.ndarray:
     config = replace(task.config, classifier=protocol, seed=seed)
     name = f"{protocol} with {len(rows)} labels, seed {seed}"
     fit = partial(task.fit, name, rows, config, balanced=False)  # the paper weights no class

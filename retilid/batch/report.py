@@ -13,7 +13,8 @@ from plotly.offline import get_plotlyjs
 
 from retilid import __version__, summary, views
 from retilid.analysis.calibration import reliability_of
-from retilid.batch.execute import execute_notebooks
+from retilid.batch.execute import execute_notebooks, report_cells
+from retilid.config import Config
 from retilid.files import write_text
 from retilid.records import locked
 from retilid.runs import REPORT, Run
@@ -67,30 +68,29 @@ def write_report(run: Run, data: str | None = None) -> Path:
     """Execute the notebooks and write the report. `data` says where the scans are, if they have moved."""
     with locked(run.folder):
         run = Run.open(run.folder, run.config.device)
-        write_text(_page(run, execute_notebooks(run, data)), run.folder / REPORT)
+        notebooks = execute_notebooks(run, data)
+        cells = [cell for n in REPORT_ORDER if n in notebooks for cell in report_cells(notebooks[n])]
+        about = {
+            "headline": summary.headline(run),
+            "controls": summary.controls(run),
+            "cautions": summary.cautions(run),
+            "estimate": _estimate(run),
+        }
+        write_text(
+            page(run.data["name"], run.config, run.data["fingerprint"], cells, **about), run.folder / REPORT
+        )
     return run.folder / REPORT
 
 
-def _page(run: Run, notebooks: dict[str, Any]) -> str:
-    cells = [
-        cell
-        for number in REPORT_ORDER
-        if number in notebooks
-        for cell in notebooks[number].cells
-        if "report" in cell.metadata.get("tags", [])
-    ]
-    template = Environment(loader=PackageLoader("retilid.batch", "."), autoescape=True).get_template(
-        "report.html"
-    )
-    return template.render(
-        name=run.data["name"],
-        headline=summary.headline(run),
-        controls=summary.controls(run),
-        cautions=summary.cautions(run),
-        estimate=_estimate(run),
+def page(name: str, config: Config, fingerprint: str, cells: list[Any], **about: Any) -> str:
+    """`about` fills the template's header."""
+    environment = Environment(loader=PackageLoader("retilid.batch", "."), autoescape=True)
+    return environment.get_template("report.html").render(
+        name=name,
         blocks=[block for cell in cells for block in _render(cell)],
-        settings=asdict(run.config),
-        fingerprint=run.data["fingerprint"][:16],
+        settings=asdict(config),
+        fingerprint=fingerprint[:16],
         version=__version__,
         plotly=get_plotlyjs(),
+        **about,
     )

@@ -21,6 +21,7 @@ from retilid.data.scans import Scans
 from retilid.geometry import manifolds
 from retilid.geometry.estimators import lid
 from retilid.runs import Run
+from retilid.studies import tables
 from retilid.training.checkpoints import History
 from retilid.views.explorer import Explorer, menu, show, slider
 
@@ -100,6 +101,18 @@ def threshold(predictions: pd.DataFrame) -> Explorer:
     steps = [0.01, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.95, 0.98, 0.99]
     missed = (predictions["label"] != predictions["prediction"]).groupby(predictions["label"]).sum()
     return Explorer(draw, disease=menu(missed.index, missed.idxmax()), threshold=slider(steps, 0.5))
+
+
+def comparison(results: pd.DataFrame, names: list[str]) -> Explorer:
+    """Any score of these tables of a study, as gains paired by seed."""
+
+    def draw(table: str, score: str, labels: str) -> go.Figure:
+        rows = tables.compare(results, table, score, float(labels.rstrip("%")) / 100)
+        unit = ("gain in points", 100) if score in tables.SHARES else ("gain", 1)
+        return views.forest({f"{labels} of labels": rows}, f"{results['data'][0]}, {table}: {score}", *unit)
+
+    scores = ["accuracy", "cv_accuracy", "sensitivity", "specificity", "lid", "effective_rank"]
+    return Explorer(draw, table=menu(names), score=menu(scores), labels=menu(["100%", "10%", "1%"]))
 
 
 class LiveHistory(widgets.VBox):

@@ -13,9 +13,12 @@ BLOCK_ELEMENTS = 2**21  # a block of the distance matrix: 16 MB in float64, and 
 TREE_DIMENSIONS = 8  # up to here a k-d tree beats matrix products
 
 
-def _search(pool: Tensor, queries: int, k: int) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
+def _search(
+    pool: Tensor, queries: int, k: int, barred: Tensor | None = None
+) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
     """For each block of the first `queries` rows: the block, and its neighbours' indices, squared
-    distances and scale (the squared norm that rounding errors are relative to).
+    distances and scale (the squared norm that rounding errors are relative to). `barred` (queries, 1)
+    names one more row that each may not take.
     """
     centred = pool - pool.mean(0)
     norms = torch.linalg.vector_norm(centred, dim=1).square()
@@ -24,6 +27,8 @@ def _search(pool: Tensor, queries: int, k: int) -> Iterator[tuple[slice, Tensor,
         block = slice(start, min(start + rows, queries))
         ranks = torch.addmm(norms, centred[block], centred.T, alpha=-2)  # |x - y|^2 less |x|^2
         ranks.diagonal(start).fill_(torch.inf)  # self goes by index, so a duplicate still counts
+        if barred is not None:
+            ranks.scatter_(1, barred[block], torch.inf)
         nearest = ranks.topk(k, largest=False, sorted=False)
         yield block, nearest.indices, nearest.values + norms[block, None], norms[block, None]
 
@@ -32,14 +37,15 @@ def _subtract(queries: Tensor, neighbours: Tensor) -> Tensor:
     return torch.linalg.vector_norm(queries - neighbours, dim=-1)
 
 
-def training_distances(points: Tensor, k: int, queue: Tensor) -> Tensor:
+def training_distances(points: Tensor, k: int, queue: Tensor, skip_partner: bool = False) -> Tensor:
     """With gradient for the query alone, outside autocast, and with no wait for the device.
 
-    The rows of `queue` can be neighbours but are not queried.
+    The rows of `queue` can be neighbours but are not queried. Rows i and i + n / 2 are partners.
     """
     with torch.autocast(points.device.type, enabled=False):
         pool = torch.cat([points.detach(), queue])
-        blocks = _search(pool, len(points), k)
+        partners = torch.arange(len(points), device=points.device).roll(len(points) // 2)[:, None]
+        blocks = _search(pool, len(points), k, partners if skip_partner else None)
         parts = [_subtract(points[block, None], pool[nearest]) for block, nearest, _, _ in blocks]
         return torch.cat(parts).sort(1).values
 

@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,9 +12,16 @@ from torch import Tensor, nn
 
 from retilid.config import Config
 from retilid.errors import RetilidError
+from retilid.recipes import METHODS
 
 MEAN, STD = 0.449, 0.226  # ImageNet's, averaged over its colours; never fitted to the user's scans
 IMAGENET_TAGS = {"resnet18": "tv_in1k", "resnet50": "tv_in1k", "seresnet50": "a1_in1k"}
+VITS = {  # patch side, width, depth, heads
+    "vit_micro": (8, 96, 4, 3),
+    "vit_tiny": (16, 192, 12, 3),
+    "vit_small": (16, 384, 12, 6),
+    "vit_base": (16, 768, 12, 12),
+}
 
 
 class Tiny(nn.Sequential):
@@ -33,28 +41,78 @@ class Tiny(nn.Sequential):
         return self(x)
 
 
+def timm_arguments(config: Config) -> dict[str, Any]:
+    """What `timm.create_model` needs to build the encoder's backbone."""
+    grey = {"in_chans": 1, "num_classes": 0}
+    if config.encoder not in VITS:
+        return {"model_name": config.encoder, "zero_init_last": False} | grey
+    name, shape = METHODS[config.method].vit or "vit_base_patch16_224", [config.height, config.width]
+    size = dict(zip(["patch_size", "embed_dim", "depth", "num_heads"], VITS[config.encoder], strict=True))
+    pooling = {"class_token": False, "global_pool": "avg", "fc_norm": False}
+    return {"model_name": name, "img_size": shape} | grey | size | pooling
+
+
+def positions(grid: tuple[int, int], width: int) -> Tensor:
+    """Sines and cosines that tell the patches of a grid apart, (patches, width)."""
+    from timm.layers import build_sincos2d_pos_embed
+
+    return build_sincos2d_pos_embed(list(grid), width)
+
+
+def pick(tokens: Tensor, numbers: Tensor) -> Tensor:
+    """Each scan's tokens of these numbers: (n, patches, d) and (n, m) -> (n, m, d)."""
+    return tokens.take_along_dim(numbers[:, :, None], 1)
+
+
+class AsGrid(nn.Module):
+    """Tokens (n, patches, d) as a convolutional network would give them, (n, d, rows, columns)."""
+
+    def __init__(self, grid: tuple[int, int]) -> None:
+        super().__init__()
+        self.grid = grid
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return tokens.mT.unflatten(2, self.grid)
+
+
 class Encoder(nn.Module):
     """Views (n, 1, height, width), from 0 to 1, to float32 features (n, `width`)."""
 
-    def __init__(self, name: str, **loading: object) -> None:
+    backbone: Any
+
+    def __init__(self, config: Config, **loading: object) -> None:
         super().__init__()
-        if name == "tiny":
+        if config.encoder == "tiny":
             self.backbone = Tiny()
         else:
             import timm
 
-            self.backbone = timm.create_model(
-                name, in_chans=1, num_classes=0, zero_init_last=False, **loading
-            )
-        self.width = self.backbone.num_features
+            self.backbone = timm.create_model(**timm_arguments(config), **loading)
+        self.width: int = self.backbone.num_features
+        self.as_grid: nn.Module = nn.Identity()
+        if config.encoder in VITS:
+            self.grid: tuple[int, int] = self.backbone.patch_embed.grid_size
+            self.as_grid = AsGrid(self.grid)
+            self.backbone.pos_embed.data[0] = positions(self.grid, self.width)
 
     def forward(self, views: Tensor) -> Tensor:
-        grid = self.backbone.forward_features(((views - MEAN) / STD).to(memory_format=torch.channels_last))
+        x = ((views - MEAN) / STD).to(memory_format=torch.channels_last)
+        grid = self.as_grid(self.backbone.forward_features(x))
         # Averaged in float32, because bfloat16 would round away the small distances that LID reads.
         return grid.permute(0, 2, 3, 1).mean((1, 2), dtype=torch.float32)
 
+    def tokens(self, views: Tensor, keep: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
+        """A ViT's features of every patch, or of those in `keep` alone. `mask` is added to its attention."""
+        x = self.backbone.patch_embed((views - MEAN) / STD) + self.backbone.pos_embed
+        x = x if keep is None else pick(x, keep)
+        for block in self.backbone.blocks:
+            x = block(x, attn_mask=mask)
+        return self.backbone.norm(x)
+
     def gradcam_layer(self, height: int) -> nn.Module:
-        """The last stage; or the one before, if the last has under six rows and so blurs the whole band."""
+        """The last stage; or a ResNet's one before, if the last has under six rows and so blurs the band."""
+        if isinstance(self.as_grid, AsGrid):
+            return self.as_grid
         if isinstance(self.backbone, Tiny):
             return self.backbone[-1]
         return self.backbone.get_submodule("layer4" if height >= 6 * 32 else "layer3")
@@ -81,10 +139,10 @@ class Classifier(nn.Module):
 def starting_encoder(config: Config) -> Encoder:
     """The encoder before pre-training. Random weights come from torch's global generator."""
     if config.weights == "random":
-        return Encoder(config.encoder)
+        return Encoder(config)
     if config.weights == "imagenet":
         try:
-            return Encoder(config.encoder, pretrained=True, pretrained_cfg=IMAGENET_TAGS[config.encoder])
+            return Encoder(config, pretrained=True, pretrained_cfg=IMAGENET_TAGS[config.encoder])
         except Exception as error:  # the hub's client raises many unrelated types
             raise RetilidError(
                 f"Cannot download the ImageNet weights of {config.encoder} ({type(error).__name__}). "
@@ -93,7 +151,7 @@ def starting_encoder(config: Config) -> Encoder:
     file = Path(config.weights).expanduser()
     if not file.is_file():
         raise RetilidError(f"weights must be imagenet, random or a file, and there is no file {file}.")
-    encoder = Encoder(config.encoder)
+    encoder = Encoder(config)
     try:  # strictly: timm's own loader would leave missing layers random without a word
         state = {name: value for name, value in load_file(file).items() if not name.startswith("fc.")}
         state["conv1.weight"] = state["conv1.weight"].sum(1, keepdim=True)  # grey feeds every colour alike

@@ -2,12 +2,12 @@
 
 import torch
 import torch.nn.functional as F
-from torch import Generator, Tensor, nn
+from torch import Generator, Tensor
 
-from retilid.augment import pretraining_policy, random_views
 from retilid.config import Config
 from retilid.devices import mixed_precision
 from retilid.distributed import gather
+from retilid.methods.base import Clock, Method, projector
 from retilid.methods.encoders import Encoder
 
 
@@ -20,19 +20,13 @@ def nt_xent(z: Tensor, temperature: float) -> Tensor:
     return F.cross_entropy(logits, partners)
 
 
-class SimCLR(nn.Module):
+class SimCLR(Method):
     def __init__(self, encoder: Encoder, config: Config) -> None:
-        super().__init__()
-        self.encoder, self.config, self.policy = encoder, config, pretraining_policy(config)
-        width = config.projector_width
-        self.projector = nn.Sequential(
-            *(nn.Linear(encoder.width, width, bias=False), nn.BatchNorm1d(width), nn.ReLU()),
-            *(nn.Linear(width, width, bias=False), nn.BatchNorm1d(width), nn.ReLU()),
-            nn.Linear(width, width),
-        )
+        super().__init__(encoder, config)
+        self.projector = projector(encoder.width, config.projector_width)
 
-    def forward(self, scans: Tensor, rng: Generator) -> tuple[Tensor, Tensor]:
-        x = random_views(scans.repeat(2, 1, 1), (self.config.height, self.config.width), self.policy, rng)
+    def forward(self, scans: Tensor, rng: Generator, clock: Clock) -> tuple[Tensor, Tensor]:
+        x = self.two_views(scans, rng)
         with mixed_precision(x.device, self.config):
             y = self.encoder(x)  # (2N, d), Eq. 8
             z = self.projector(y)  # (2N, D), Eq. 9

@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 from retilid.devices import cudnn_settings, reusing_memory
 from retilid.distributed import is_leader, own_rows, processes, replicated
 from retilid.errors import RetilidError
+from retilid.methods.base import Clock, SteadyRate
 from retilid.training.checkpoints import Checkpoint, History, Progress
 from retilid.training.feed import Feed, place
 
@@ -27,6 +28,7 @@ class Objective(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
+        self.clock = Clock()  # the loop sets it before each step
         self.observed: dict[str, Tensor] = {}  # for `summarise_epoch`; the loop checkpoints and empties it
 
     def summarise_epoch(self) -> dict[str, float]:
@@ -56,7 +58,11 @@ class Recipe:
         return self.lr * warm * (1 + math.cos(math.pi * (step // steps_per_epoch) / self.epochs)) / 2
 
     def make_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
-        weights = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        """Its first group of weights follows the schedule, and any second keeps the peak rate."""
+        steady = [p for part in model.modules() if isinstance(part, SteadyRate) for p in part.parameters()]
+        apart = set(steady)
+        scheduled = [p for p in model.parameters() if p.requires_grad and p not in apart]
+        weights = [{"params": group} for group in (scheduled, steady) if group]
         if self.optimizer == "adamw":
             return torch.optim.AdamW(weights, self.lr, weight_decay=self.weight_decay, fused=True)
         nesterov = self.optimizer == "nesterov"
@@ -86,7 +92,8 @@ def train(
             objective.observed = progress.observed
 
             for scans, positions in feed.batches(order[progress.step :, own_rows()]):
-                optimizer.param_groups[0]["lr"] = rate = recipe.rate(epoch * steps + progress.step, steps)
+                objective.clock = Clock(epoch * steps + progress.step, epoch + progress.step / steps)
+                optimizer.param_groups[0]["lr"] = rate = recipe.rate(objective.clock.steps, steps)
                 terms = model(scans, positions, rng)
                 terms["loss"].backward()
                 optimizer.step()

@@ -7,7 +7,7 @@ from retilid.config import Config
 from retilid.distributed import gather
 from retilid.geometry.estimators import effective_rank
 from retilid.geometry.regularizer import LIDRegularizer
-from retilid.methods import METHODS
+from retilid.methods.base import build_method
 from retilid.methods.encoders import Encoder, starting_encoder
 from retilid.training.loop import Objective, Recipe
 
@@ -21,23 +21,25 @@ class Pretraining(Objective):
         super().__init__()
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(config.seed)
-            self.method = METHODS[config.method](starting_encoder(config), config)
-        self.regularizer, self.beta = LIDRegularizer(config.k, config.form, config.queue_size), config.beta
+            self.method = build_method(starting_encoder(config), config)
+        options = {"normalize": config.lid_normalize, "skip_partner": config.lid_skip_partner}
+        self.regularizer = LIDRegularizer(config.k, config.form, config.queue_size, **options)
+        self.config = config
 
     @property
     def encoder(self) -> Encoder:
         return self.method.encoder
 
     def forward(self, scans: Tensor, positions: Tensor, rng: Generator) -> dict[str, Tensor]:
-        ssl_loss, y = self.method(scans, rng)
-        y = gather(y)
-        lid_term = self.regularizer(y if self.beta else y.detach())  # at beta 0 it only keeps the record
+        ssl_loss, y = self.method(scans, rng, self.clock)
+        y, beta = gather(y), self.config.beta * (self.clock.epochs >= self.config.lid_delay)
+        lid_term = self.regularizer(y if beta else y.detach())  # at beta 0 it only keeps the record
 
         lids, seen = self.regularizer.lids, self.observed
         sums = torch.stack([lids.log().sum(), (lids < 1).sum(), torch.ones_like(lids).sum()])
         seen["lid_sums"] = seen.get("lid_sums", 0) + sums
         seen["recent"] = torch.cat([y.detach(), seen.get("recent", y.new_empty(0))])[:RANK_ROWS]
-        return {"ssl_loss": ssl_loss, "lid_term": lid_term, "loss": ssl_loss - self.beta * lid_term}
+        return {"ssl_loss": ssl_loss, "lid_term": lid_term, "loss": ssl_loss - beta * lid_term}
 
     def summarise_epoch(self) -> dict[str, float]:
         mean_log, below_1, _ = self.observed["lid_sums"] / self.observed["lid_sums"][2]

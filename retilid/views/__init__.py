@@ -3,7 +3,8 @@
 from retilid.views.charts import boxes, cloud, histograms, history, lines, scatter
 from retilid.views.lessons import animation, atlas, decision, framework, pairs
 from retilid.views.results import confusion, label_budget, reliability, roc_and_pr
-from retilid.views.scans import annotated, gallery, overlay
+from retilid.views.scans import annotated, gallery, heatmaps, overlay
+from retilid.views.studies import forest, seeds, sweep
 
 __all__ = [
     "animation",
@@ -13,8 +14,10 @@ __all__ = [
     "cloud",
     "confusion",
     "decision",
+    "forest",
     "framework",
     "gallery",
+    "heatmaps",
     "histograms",
     "history",
     "label_budget",
@@ -24,4 +27,6 @@ __all__ = [
     "reliability",
     "roc_and_pr",
     "scatter",
+    "seeds",
+    "sweep",
 ]

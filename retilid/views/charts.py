@@ -102,7 +102,7 @@ def lines(
 def history(table: pd.DataFrame, title: str) -> go.Figure:
     """A run's two loss terms, LID and effective rank, by epoch."""
     panels = {
-        "ssl_loss": "Contrastive loss",
+        "ssl_loss": "Self-supervised loss",
         "lid_term": "LID term R",
         "lid": "LID in the batch (geometric mean)",
         "effective_rank": "Effective rank",

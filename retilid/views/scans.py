@@ -9,6 +9,7 @@ import numpy as np
 import plotly.graph_objects as go
 from PIL import Image
 
+from retilid.analysis.gradcam import Explanation
 from retilid.views.theme import PALETTE, finish, text
 
 PAGE_WIDTH, CAPTION_HEIGHT = 900, 26
@@ -55,6 +56,13 @@ def gallery(
     figure = go.Figure(layout={"images": images, "annotations": notes}).update_annotations(font_size=11)
     figure.update_xaxes(visible=False, range=[0, columns]).update_yaxes(visible=False, range=[top, 0])
     return finish(figure, title, round(top) + 45, margin={"l": 0, "r": 0, "t": 40, "b": 5})
+
+
+def heatmaps(maps: Sequence[tuple[str, Explanation]], title: str) -> go.Figure:
+    """Grad-CAMs by the name of their model, with a column for each model."""
+    pictures = [overlay(found.scan, found.heat) for _, found in maps]
+    captions = [f"{name}: {found.label} {found.probability:.0%}" for name, found in maps]
+    return gallery(pictures, captions, title, columns=len(dict(maps)))
 
 
 def annotated(scan: np.ndarray, depths: dict[str, float], column: int, title: str) -> go.Figure:

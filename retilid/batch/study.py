@@ -1,0 +1,93 @@
+"""`retilid study`: the plan, the jobs, the tables and the report."""
+
+from collections.abc import Callable
+
+import nbformat
+from papermill import PapermillExecutionError
+
+from retilid import records
+from retilid.batch.execute import execute, notebook_folder, report_cells, without_lesson
+from retilid.batch.report import page
+from retilid.batch.workers import run_jobs, worker_devices
+from retilid.data.catalogue import check_readable
+from retilid.errors import RetilidError
+from retilid.files import remove, write_text
+from retilid.fitting import check_classes
+from retilid.runs import NOTEBOOKS, REPORT
+from retilid.studies import estimate, tables
+from retilid.studies.study import Study
+
+TABLES = "tables"
+NEEDS = "table:"  # a cell with such a tag is left out unless the study has that table
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds / 3600:,.1f} hours" if seconds > 5400 else f"{max(seconds / 60, 1):.0f} minute(s)"
+
+
+def conduct(study: Study, workers: int | None, dry_run: bool, say: Callable[[str], object] = print) -> None:
+    """Do what is left of a study. If jobs fail, report on the others, and then raise an error naming them."""
+    study.record()  # a folder that is not this study's is refused before any work
+    jobs = study.jobs
+    pending, devices = {job: name for job, name in jobs.items() if not job.done}, []
+    check_readable(study.scans.table)
+    check_classes(split := study.scans.split(study.base))
+    if not (split["split"].eq("test") & split["label"].ne("")).any():
+        raise RetilidError(
+            "A study needs labelled test scans. Give class folders with several patients each."
+        )
+
+    base = study.base
+    say(f"{study.scans}. Base: {base.encoder} at {base.height} x {base.width}, {base.epochs} epochs.")
+    for table, arms in study.tables.items():
+        say(f"Table {table}, seeds {study.seeds[table]}: {'; '.join(arm.name for arm in arms)}")
+    say(f"{len(jobs)} jobs, of which {len(jobs) - len(pending)} are done already in {study.runs}.")
+    if pending:
+        devices = worker_devices(base.device, workers)
+        seconds = estimate.seconds(pending, int(split["split"].eq("train").sum())) / len(set(devices))
+        say(f"Time: roughly {_duration(seconds)}, with {len(devices)} worker(s).")
+    if dry_run:
+        return
+
+    with records.locked(study.folder):
+        whole = study.save()
+        failures = run_jobs(study, pending, devices) if pending else {}
+        for outdated in (REPORT, TABLES):
+            remove(study.folder / outdated)
+        whole.write_results()
+        if len(whole.results):
+            tables.export(whole.results, study.folder / TABLES)
+            write_report(whole, failures)
+            say(f"Report: {study.folder / REPORT}")
+    if failures:
+        listed = " ".join(f"[{name}] {reason}" for name, reason in failures.items())
+        raise RetilidError(f"{len(failures)} of {len(jobs)} jobs failed. {' '.join(listed.split())}")
+
+
+def write_report(study: Study, failures: dict[str, str]) -> None:
+    """From notebook 07, 08 or both, whichever have something to show."""
+    present, cells = {NEEDS + name for name in tables.names(study.results)}, []
+    for source in sorted(notebook_folder().glob("0[78]_*.ipynb")):
+        notebook = without_lesson(nbformat.read(source, 4))
+        needs = [{tag for tag in c.metadata.get("tags", []) if tag.startswith(NEEDS)} for c in notebook.cells]
+        notebook.cells = [cell for cell, need in zip(notebook.cells, needs, strict=True) if need <= present]
+        if present & set().union(*needs):
+            try:
+                cells += report_cells(
+                    execute(notebook, study.folder / NOTEBOOKS / source.name, {"out": ".."})
+                )
+            except PapermillExecutionError as error:
+                reason = f"{source.name} failed with {error.ename}: {error.evalue}"
+                raise RetilidError(f"{reason} The results are saved in {study.folder}.") from error
+
+    seeds = study.results["seed"].nunique()
+    cautions = [f"Missing, as its job failed: {name}. {reason}" for name, reason in failures.items()]
+    cautions += ["One seed gives no spread and no interval, so no difference can be judged."] * (seeds == 1)
+    about = {
+        "headline": f"A study on {study.scans.title}",
+        "controls": f"{study.results['run'].nunique()} runs over {seeds} seed(s). The tables are also in "
+        f"{TABLES}/, as Markdown and LaTeX, and every score is in results.csv.",
+        "cautions": cautions,
+    }
+    html = page(study.scans.title, study.base, study.scans.fingerprint, cells, **about)
+    write_text(html, study.folder / REPORT)

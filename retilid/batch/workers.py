@@ -1,0 +1,87 @@
+"""A study's jobs, through papermill. A worker keeps its kernel, as starting one takes seconds."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from queue import Empty, SimpleQueue
+
+import joblib
+import nbformat
+import torch
+from jupyter_client import AsyncKernelManager
+from jupyter_core.utils import run_sync
+from nbclient.exceptions import DeadKernelError
+from papermill import PapermillExecutionError
+from tqdm.auto import tqdm
+
+from retilid.batch.execute import KERNEL_OPTIONS, execute
+from retilid.devices import pick_device
+from retilid.studies.jobs import Job
+from retilid.studies.study import Study
+
+JOB = Path(__file__).with_name("job.ipynb")
+
+
+def worker_devices(device: str, count: int | None) -> list[str]:
+    """A device for each worker. By default there is one worker a visible GPU, or two on the CPU."""
+    kind = pick_device(device).type
+    if kind == "cuda" and ":" not in device:
+        devices = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    else:
+        devices = [device] * (min(2, joblib.cpu_count()) if kind == "cpu" else 1)
+    return [devices[index % len(devices)] for index in range(count or len(devices))]
+
+
+def run_jobs(study: Study, jobs: dict[Job, str], devices: list[str]) -> dict[str, str]:
+    """Do every job that can be done, and return why the others failed, by name."""
+    waiting: SimpleQueue[Job] = SimpleQueue()
+    for job in jobs:
+        waiting.put(job)
+    devices, failures, kernels = devices[: len(jobs)], {}, []
+    threads = str(max(joblib.cpu_count() // len(devices), 1))
+    environment = {"OMP_NUM_THREADS": threads} | os.environ | {"TQDM_DISABLE": "1"}
+
+    def work(device: str) -> None:
+        kernels.append(kernel := AsyncKernelManager())
+        with suppress(Empty):
+            while job := waiting.get_nowait():
+                if not kernel.has_kernel:
+                    run_sync(kernel.start_kernel)(extra_arguments=KERNEL_OPTIONS, env=environment)
+                if failure := _attempt(study, job, device, kernel):
+                    failures[jobs[job]] = failure
+                    run_sync(kernel.restart_kernel)(now=True)  # it may be dead, or out of memory
+                bar.update()
+        if kernel.has_kernel:
+            run_sync(kernel.shutdown_kernel)(now=True)
+
+    with tqdm(None, "Jobs", len(jobs)) as bar, ThreadPoolExecutor(len(devices)) as pool:
+        try:
+            list(pool.map(work, devices))
+        except BaseException:  # Ctrl-C reaches neither the threads nor the kernels
+            with suppress(Empty):
+                while waiting.get_nowait():
+                    pass
+            for kernel in kernels:
+                if kernel.has_kernel:
+                    run_sync(kernel.interrupt_kernel)()
+            raise
+    return failures
+
+
+def _attempt(study: Study, job: Job, device: str, kernel: AsyncKernelManager) -> str | None:
+    parameters = {
+        "data": study.scans.source,
+        "labels": study.labels,
+        "settings": asdict(job.config) | {"device": device},
+        "supervised": job.supervised,
+        "out": str(job.folder.resolve()),
+    }
+    try:
+        execute(nbformat.read(JOB, 4), job.folder / JOB.name, parameters, km=kernel)
+    except PapermillExecutionError as error:
+        return error.evalue if error.ename == "RetilidError" else f"{error.ename}: {error.evalue}"
+    except DeadKernelError:
+        return "Its process was killed, perhaps for lack of memory."
+    return None if job.done else "It was interrupted."

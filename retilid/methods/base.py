@@ -1,0 +1,48 @@
+"""What the self-supervised methods share."""
+
+from pkgutil import resolve_name
+from typing import NamedTuple
+
+from torch import Generator, Tensor, nn
+
+from retilid.augment import pretraining_policy, random_views
+from retilid.config import Config
+from retilid.methods.encoders import Encoder
+from retilid.recipes import METHODS
+
+
+class Clock(NamedTuple):
+    """How much training is done."""
+
+    steps: int = 0
+    epochs: float = 0.0
+
+
+class Method(nn.Module):
+    """`forward(scans, rng, clock)` gives the loss, and the encoder's features for the LID term to act on."""
+
+    def __init__(self, encoder: Encoder, config: Config) -> None:
+        super().__init__()
+        self.encoder, self.config, self.shape = encoder, config, (config.height, config.width)
+
+    def two_views(self, scans: Tensor, rng: Generator) -> Tensor:
+        """(2N, 1, height, width), in which rows i and i + N show one scan."""
+        return random_views(scans.repeat(2, 1, 1), self.shape, pretraining_policy(self.config), rng)
+
+
+class SteadyRate(nn.Sequential):
+    """Layers that keep the peak learning rate throughout."""
+
+
+def projector(inputs: int, width: int, *last: nn.Module) -> nn.Sequential:
+    """Table 2's three layers."""
+    return nn.Sequential(
+        *(nn.Linear(inputs, width, bias=False), nn.BatchNorm1d(width), nn.ReLU()),
+        *(nn.Linear(width, width, bias=False), nn.BatchNorm1d(width), nn.ReLU()),
+        nn.Linear(width, width),
+        *last,
+    )
+
+
+def build_method(encoder: Encoder, config: Config) -> Method:
+    return resolve_name(f"retilid.methods.{METHODS[config.method].home}")(encoder, config)

@@ -1,0 +1,44 @@
+"""The table of self-supervised methods, and what each needs changed in a preset. It loads no torch."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Entry:
+    home: str  # module:class, under retilid.methods
+    views: int = 2  # of each scan, in a step
+    rate: float = 1.0  # multiplies the preset's base_lr
+    adamw: bool = False  # it cannot use a preset's SGD
+    projector: int = 1  # multiplies the preset's projector_width
+    vit: str = ""  # if it works on patches: the timm architecture of its encoder
+
+
+METHODS = {
+    "simclr": Entry("simclr:SimCLR"),
+    "simsiam": Entry("simsiam:SimSiam", projector=2),
+    "barlow": Entry("barlow:BarlowTwins", rate=1 / 3, adamw=True, projector=4),
+    "lfr": Entry("lfr:LFR", views=1, rate=1 / 3, adamw=True),
+    "ijepa": Entry("ijepa:IJEPA", views=1, rate=1 / 3, adamw=True, vit="vit_base_patch16_224"),
+    "aim": Entry("aim:AIM", views=1, rate=1 / 3, adamw=True, vit="aimv2_large_patch14_224"),
+}
+
+NEAREST_VIT = {"tiny": "vit_micro", "resnet18": "vit_tiny", "resnet50": "vit_base", "seresnet50": "vit_base"}
+SGD_TO_ADAMW = 0.08  # the ratio of their usual rates
+
+
+def recipe(method: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """The changes that suit settings made for SimCLR to another method."""
+    entry = METHODS[method]
+    changes = {
+        "base_lr": entry.rate * settings["base_lr"],
+        "projector_width": entry.projector * settings["projector_width"],
+    }
+    if entry.adamw and settings["optimizer"] == "sgd":
+        rate = SGD_TO_ADAMW * changes["base_lr"]
+        changes |= {"optimizer": "adamw", "base_lr": rate, "weight_decay": 0.05, "warmup": 0.1}
+    if entry.views == 1:  # as many neighbours on offer as two views would give
+        changes["queue_size"] = settings["queue_size"] + settings["batch_size"]
+    if entry.vit:
+        changes |= {"encoder": NEAREST_VIT.get(settings["encoder"], settings["encoder"]), "weights": "random"}
+    return changes | {"base_lr": float(f"{changes['base_lr']:.12g}")}

@@ -1,0 +1,118 @@
+"""What each study compares. A study is a few tables, and a table is a list of arms. This loads no torch."""
+
+import tomllib
+from dataclasses import dataclass, field, replace
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from retilid.config import Config
+from retilid.errors import RetilidError, check_choice
+from retilid.recipes import METHODS
+
+STUDIES = {
+    "methods": ["methods", "ldreg"],
+    "sensitivity": ["k", "beta", "pairs"],
+    "ablation": ["forms"],
+    "all": ["methods", "ldreg", "k", "beta", "pairs", "forms"],
+    "claim": ["conditions"],
+}
+KS, BETAS = (16, 32, 64, 128), (5e-6, 0.001, 0.005, 0.01, 0.05, 0.1)  # section 4.4
+PAIRS = ((32, 0.005), (64, 0.001), (128, 0.001), (16, 0.05), (16, 0.1))  # Figure 8
+STRONG = 0.1  # the paper's largest beta, which gives the term its best chance to show
+OFF = "no LID term"
+BRIEF = {"epochs": "2", "finetune_steps": "60"}  # on phantoms, with no preset named
+
+
+@dataclass(frozen=True)
+class Arm:
+    """A row of a table. It is set `against` another arm, by default the table's first."""
+
+    name: str
+    settings: dict[str, Any] = field(default_factory=dict)
+    control: str = ""  # "untrained" or "supervised", in place of pre-training
+    against: str = ""
+
+
+Tables = dict[str, list[Arm]]
+
+
+def _neighbours(k: int) -> dict[str, int]:
+    return {"k": k, "queue_size": 8 * k}
+
+
+def _methods() -> dict[str, Arm]:
+    def arm(name: str, method: str, control: str = "", **settings: float) -> Arm:
+        return Arm(name, {"method": method, "weights": "random"} | settings, control)
+
+    arms = [arm(name, name, beta=0) for name in METHODS] + [arm("ldreg", "simsiam"), arm("retilid", "simclr")]
+    arms += [arm(control, "simclr", control, beta=0) for control in ("supervised", "untrained")]
+    return {arm.name: arm for arm in arms}
+
+
+def _conditions(base: Config) -> list[Arm]:
+    """Where might the term help? Each condition is set against itself without the term."""
+    arms = [Arm(OFF, {"beta": 0}), Arm("plain", {"beta": STRONG})]
+    options = {
+        "delayed start": {"lid_delay": base.epochs // 3},
+        "normalised features": {"lid_normalize": True},
+        "partner left out": {"lid_skip_partner": True},
+    }
+    arms += [Arm(name, {"beta": STRONG} | option) for name, option in options.items()]
+    regimes: dict[str, dict[str, Any]] = {
+        "batch 16": {"batch_size": 16} | _neighbours(base.k),
+        "3 times as long": {"epochs": 3 * base.epochs},
+        "SimSiam": {"method": "simsiam"},
+    }
+    for name, regime in regimes.items():
+        off = f"{name}, {OFF}"
+        arms += [
+            Arm(off, regime | {"beta": 0}, against=off),
+            Arm(name, regime | {"beta": STRONG}, against=off),
+        ]
+    return arms
+
+
+def built_in(base: Config) -> Tables:
+    off, methods = Arm(OFF, {"beta": 0}), _methods()
+    return {
+        "methods": list(methods.values()),
+        "ldreg": [methods[name] for name in ("ldreg", "simsiam", "retilid")],
+        "k": [off, *(Arm(f"k={k}", _neighbours(k)) for k in KS)],
+        "beta": [off, *(Arm(f"beta={beta:g}", {"beta": beta}) for beta in BETAS)],
+        "pairs": [Arm(f"k={k}, beta={beta:g}", _neighbours(k) | {"beta": beta}) for k, beta in PAIRS],
+        "forms": [off, *(Arm(form, {"form": form}) for form in ("direct", "mean_abs", "rms"))],
+        "conditions": _conditions(base),
+    }
+
+
+def grid(settings: dict[str, Any]) -> list[Arm]:
+    """Every combination of the settings that are lists, with the others fixed."""
+    varied = {name: values for name, values in settings.items() if isinstance(values, list)}
+    if "seed" in settings:
+        raise RetilidError("Every arm of a grid runs with every seed. Give the seeds with --seeds.")
+    if not varied or not all(varied.values()):
+        raise RetilidError("A grid needs a list of values for each setting that varies, as in k = [16, 32].")
+    choices = [dict(zip(varied, values, strict=True)) for values in product(*varied.values())]
+    return [Arm(", ".join(f"{key}={value}" for key, value in c.items()), settings | c) for c in choices]
+
+
+def tables_of(name: str, base: Config, method: str | None = None) -> Tables:
+    """The tables of a built-in study, or of a .toml file. `method` goes to every arm that names none."""
+    given = {"method": method} if method else {}
+    return {
+        table: [replace(arm, settings=given | arm.settings) for arm in arms]
+        for table, arms in _find(name, base).items()
+    }
+
+
+def _find(name: str, base: Config) -> Tables:
+    if not name.lower().endswith(".toml"):
+        check_choice("study", name, [*STUDIES, "FILE.toml"])
+        return {table: built_in(base)[table] for table in STUDIES[name]}
+    try:
+        return {"grid": grid(tomllib.loads(Path(name).expanduser().read_text("utf-8-sig")))}
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise RetilidError(
+            f'{name} is not TOML in UTF-8 ({error}). Text needs quotes, as in "rms".'
+        ) from error

@@ -1,0 +1,106 @@
+"""One job of a study: a run or the supervised control, scored at each label budget."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from retilid import records
+from retilid.analysis import evaluation
+from retilid.analysis.classifiers import Task
+from retilid.analysis.metrics import Scorer
+from retilid.analysis.probes import draw_labels, probe
+from retilid.config import PAPER_SEEDS, Config
+from retilid.data.scans import Scans
+from retilid.data.splits import assign_folds
+from retilid.devices import hardware
+from retilid.files import remove, write_csv
+from retilid.geometry.estimators import effective_rank
+from retilid.methods.encoders import Encoder
+from retilid.pipeline import pretrain
+from retilid.runs import Run
+from retilid.studies.models import training_features, training_lids
+from retilid.training.pretraining import Pretraining, pretraining_recipe
+
+SCORES = "scores.csv"
+KEPT = ["protocol", "label_share", "labels", "accuracy", "sensitivity", "specificity"]
+
+
+@dataclass(frozen=True)
+class Job:
+    """Its folder is named after its data and settings, so studies that need the same job share it."""
+
+    config: Config
+    supervised: bool
+    folder: Path
+
+    @classmethod
+    def of(cls, scans: Scans, config: Config, control: str, runs: Path) -> "Job":
+        supervised = control == "supervised"
+        return cls(config, supervised, runs / (records.run_name(scans, config) + "-supervised" * supervised))
+
+    @property
+    def done(self) -> bool:
+        return (self.folder / SCORES).exists()
+
+    def do(self, scans: Scans) -> pd.DataFrame:
+        """Train, or resume, and save the scores. A run's scores take in those of its untrained start."""
+        rows = _supervised(self, scans) if self.supervised else _self_supervised(self, scans)
+        table = pd.DataFrame(rows).assign(hardware=hardware(self.config.device))
+        write_csv(table, self.folder / SCORES)
+        return table
+
+
+def cv_accuracy(run: Run, stage: str, share: float) -> float:
+    """The probe's accuracy on training patients held out in turn: the score to choose settings by."""
+    train = run.split[(run.split["split"] == "train") & (run.split["label"] != "")]
+    features, labels = run.features(stage)[train.index], pd.factorize(train["label"], sort=True)[0]
+    folds, right = assign_folds(labels, train["group"].to_numpy()), []
+    for fold in set(folds) - {-1}:
+        kept, held_out = np.flatnonzero(folds != fold), folds == fold
+        for seed in PAPER_SEEDS if share < 1 else PAPER_SEEDS[:1]:
+            rows = kept[draw_labels(labels[kept], share, seed)]
+            right += list(probe(features[rows], labels[rows], features[held_out]) == labels[held_out])
+    return float(np.mean(right)) if right else np.nan
+
+
+def _size(encoder: Encoder) -> int:
+    return sum(weight.numel() for weight in encoder.parameters())
+
+
+def _self_supervised(job: Job, scans: Scans) -> list[dict[str, Any]]:
+    run, config = pretrain(scans, job.config, job.folder), job.config
+    run.require_score()
+    count = int(run.split["pretraining"].eq("train").sum())
+    steps = config.epochs * pretraining_recipe(config).steps_per_epoch(count)
+    views = steps * min(config.batch_size, count) * config.views
+    compute = {"steps": steps, "views": views, "seconds": run.history["seconds"].sum()}
+    protocol = "linear" if config.evaluation == "paper" else "probe"
+
+    rows = []
+    for stage, wanted, control in (("pretrained", protocol, ""), ("untrained", "probe", "untrained")):
+        rank = effective_rank(training_features(run, stage))
+        about = {"lid": training_lids(run, stage).mean(), "effective_rank": rank}
+        about |= {"control": control, "parameters": _size(run.encoder)} | ({} if control else compute)
+        for row in run.metrics["table"]:
+            if (row["features"], row["protocol"]) == (stage, wanted):
+                cv = cv_accuracy(run, stage, row["label_share"])
+                rows.append({name: row[name] for name in KEPT} | {"cv_accuracy": cv} | about)
+    return rows
+
+
+def _supervised(job: Job, scans: Scans) -> list[dict[str, Any]]:
+    """The same encoder from the same start, trained on the labels alone, for as many epochs."""
+    config = replace(job.config, finetune_epochs=job.config.epochs)
+    encoder, split, work = Pretraining(config).encoder, scans.split(config), job.folder / "unfinished"
+    task = Task(encoder, {}, scans.images(config), split, scans.classes, config, work)
+    with records.locked(job.folder):
+        scorer = Scorer(task.labels[task.test], task.groups[task.test], task.classes)
+        predictor = ("untrained", "finetune", partial(evaluation.by_network, task, "finetune"))
+        table = evaluation.budgets(task, scorer, [predictor])
+        remove(work)
+    about = {"control": "supervised", "parameters": _size(encoder)}
+    return [{name: row[name] for name in KEPT} | about for row in table]
