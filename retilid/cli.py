@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from retilid.config import PAPER_SEEDS, PRESETS, Config, default_preset, preset, typed
+from retilid.config import PAPER_SEEDS, PRESETS, Config, adapt, default_preset, preset, typed
 from retilid.errors import RetilidError, explained
 from retilid.studies.grids import BRIEF, STUDIES, tables_of
 
@@ -190,7 +190,7 @@ def study(
     ] = None,
     settings: Settings = None,
     seeds: Annotated[str | None, typer.Option(help="As in 1,2,3. Default: the paper's three.")] = None,
-    runs: Annotated[Path, typer.Option(help="Where the runs go that studies share.")] = Path("runs/studies"),
+    runs: Annotated[Path | None, typer.Option(help="Where shared runs go. Default: runs/studies.")] = None,
     jobs: Annotated[int | None, typer.Option(min=1, help="At once. Default: one a GPU, or two.")] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the plan and its time, and stop.")
@@ -198,9 +198,10 @@ def study(
 ) -> None:
     """Run a grid of jobs over several seeds, and write results.csv, tables and report.html."""
     changes = ({} if data or name else BRIEF) | _changes(settings)
-    method, seed = changes.pop("method", None), changes.pop("seed", None)
+    method, seed = changes.pop("method", "simclr"), changes.pop("seed", None)
     base = preset(name or "study", **changes)
-    tables = tables_of(what, base, method)
+    if "methods" in (tables := tables_of(what, base)) and method != "simclr":
+        raise RetilidError(f"The {what} study runs every method. Leave out --set method={method}.")
     chosen = [typed("seed", part.strip(), int) for part in (seeds or seed or "").split(",") if part]
 
     from retilid.batch.study import conduct
@@ -209,8 +210,11 @@ def study(
     from retilid.studies.study import Study
 
     scans = load_scans(data, labels)
-    out = out or Path("runs", f"study-{Path(what).stem}-{run_name(scans, base)}")
-    conduct(Study.plan(tables, scans, base, chosen or PAPER_SEEDS, out, runs, labels), jobs, dry_run)
+    out = out or Path("runs", f"study-{Path(what).stem}-{run_name(scans, adapt(base, method=method))}")
+    plan = Study.plan(
+        tables, scans, base, chosen or PAPER_SEEDS, out, runs=runs, labels=labels, method=method
+    )
+    conduct(plan, jobs, dry_run)
 
 
 @app.command()

@@ -8,7 +8,7 @@ from os import PathLike
 from typing import Any, Literal, get_args
 
 from retilid.errors import RetilidError, check_choice
-from retilid.recipes import METHODS, recipe
+from retilid.recipes import METHODS, VITS, recipe
 
 Form = Literal["rms", "mean_abs", "direct"]
 EncoderName = Literal[
@@ -80,8 +80,12 @@ class Config:
                 f"batch_size={self.batch_size} and queue_size={self.queue_size} give {available} neighbours. "
                 "Lower k or raise one of them."
             )
-        if METHODS[self.method].vit and not self.encoder.startswith("vit"):
+        if METHODS[self.method].vit and self.encoder not in VITS:
             raise RetilidError(f"{self.method} works on patches. Set encoder to a ViT, such as vit_tiny.")
+        if self.encoder in VITS and math.gcd(self.height, self.width) % (side := VITS[self.encoder][0]):
+            raise RetilidError(
+                f"{self.encoder} has patches of {side}. Make height and width multiples of it."
+            )
         if "resnet" not in self.encoder and self.weights != "random":
             raise RetilidError(f"The {self.encoder} encoder always starts at random. Set weights=random.")
 

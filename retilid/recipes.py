@@ -23,7 +23,13 @@ METHODS = {
     "aim": Entry("aim:AIM", views=1, rate=1 / 3, adamw=True, vit="aimv2_large_patch14_224"),
 }
 
-NEAREST_VIT = {"tiny": "vit_micro", "resnet18": "vit_tiny", "resnet50": "vit_base", "seresnet50": "vit_base"}
+VITS = {  # patch side, width, depth, heads
+    "vit_micro": (8, 96, 4, 3),
+    "vit_tiny": (16, 192, 12, 3),
+    "vit_small": (16, 384, 12, 6),
+    "vit_base": (16, 768, 12, 12),
+}
+VIT_FOR = {"tiny": "vit_micro", "resnet18": "vit_tiny", "resnet50": "vit_base", "seresnet50": "vit_base"}
 SGD_TO_ADAMW = 0.08  # the ratio of their usual rates
 
 
@@ -40,5 +46,5 @@ def recipe(method: str, settings: dict[str, Any]) -> dict[str, Any]:
     if entry.views == 1:  # as many neighbours on offer as two views would give
         changes["queue_size"] = settings["queue_size"] + settings["batch_size"]
     if entry.vit:
-        changes |= {"encoder": NEAREST_VIT.get(settings["encoder"], settings["encoder"]), "weights": "random"}
+        changes |= {"encoder": VIT_FOR.get(settings["encoder"], settings["encoder"]), "weights": "random"}
     return changes | {"base_lr": float(f"{changes['base_lr']:.12g}")}

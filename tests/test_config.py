@@ -83,6 +83,7 @@ def test_text_is_parsed():
         ({"form": "L1"}, "rms, mean_abs, direct"),
         ({"batch_size": 16, "k": 32}, "31 neighbours"),
         ({"encoder": "tiny"}, "weights=random"),
+        ({"method": "aim", "height": 100}, "patches of 16"),
     ],
 )
 def test_bad_settings_are_named(settings, message):

@@ -119,11 +119,31 @@ def test_ctrl_c_stops_the_kernels_and_leaves_a_job_to_resume(words, home):
 
 def test_a_folder_keeps_its_tables_and_refuses_other_settings(methods, study, home, scans):
     old = Study.open(methods)
-    record = Study.plan(grids.tables_of("ablation", old.base), scans, old.base, [5], methods).record()
-    assert record["seeds"] == {"methods": [1, 2], "ldreg": [1, 2], "forms": [5]}
+    more = {name: grids.built_in(old.base)[name] for name in ("ldreg", "forms")}
+    record = Study.plan(more, scans, old.base, [5], methods).record()
+    assert record["seeds"] == {"methods": [1, 2], "ldreg": [1, 2, 5], "forms": [5]}
+    assert record["runs"] == str(home / "runs")
+    assert "method=simclr, not lfr" in str(study("ablation", methods, "--set=method=lfr").exception)
+    assert "its runs in" in str(study("ablation", methods, "--runs", home / "elsewhere").exception)
     assert "epochs=1, not 2" in str(study("methods", methods, "--set=epochs=2").exception)
     assert "is not a study's folder" in str(study("methods", home).exception)
     assert "forms" not in json.loads((methods / "study.json").read_text())["tables"]
+
+
+def test_arms_that_come_to_one_run_all_keep_their_rows(methods, scans):
+    old = Study.open(methods)
+    arms = grids.grid({"beta": [0, old.base.beta], "form": ["rms"], "flatten": [True, "true"]})
+    results = Study.plan({"grid": arms}, scans, old.base, [1, 2], methods).results
+    assert len(results) == 2 * 2 * 3 and tables.by_seed(results, "grid").index.tolist() == [
+        a.name for a in arms
+    ]
+
+
+def test_a_job_refuses_scans_that_changed_after_the_plan(scans, own_folder, quick, tmp_path):
+    (job,) = Study.plan({"grid": grids.grid({"k": [8]})}, scans, quick(), [1], tmp_path, runs=tmp_path).jobs
+    next(own_folder.rglob("*.png")).unlink()
+    with pytest.raises(RetilidError, match="changed during the study"):
+        job.do(retilid.load_scans(own_folder))
 
 
 @pytest.mark.parametrize(
@@ -135,7 +155,6 @@ def test_a_folder_keeps_its_tables_and_refuses_other_settings(methods, study, ho
         ("seed = [1, 2]", "--seeds"),
         ("betta = [0, 1]", "Did you mean 'beta'"),
         ("beta = [0, -1]", "0 or more"),
-        ("beta = [0, 0.1, 0.0]", "the same settings"),
     ],
 )
 def test_a_bad_grid_is_named_before_any_work(study, tmp_path, text, message):
@@ -173,16 +192,16 @@ def test_gains_are_paired_by_seed_and_skip_missing_runs():
     expected = stats.ttest_rel(on, off[:3]).confidence_interval()
     assert tables.compare(results, "grid").loc["on", ["low", "high"]].tolist() == pytest.approx(expected)
     assert tables.summary(results, "grid").to_numpy().tolist() == [
-        ["72.5 ± 17.1", ""],
-        ["81.5 ± 10.3", "+1.5 (+0.3 to +2.7)"],
+        ["72.5 ± 17.1", "", 4],
+        ["81.5 ± 10.3", "+1.5 (+0.3 to +2.7)", 3],
     ]
 
 
 def test_the_committed_table_is_whole():
-    results = tables.measured()
     for name, arms in grids.built_in(PRESETS["study"]).items():
-        scores = tables.by_seed(results, name, share=0.01)
-        assert scores.index.tolist() == [arm.name for arm in arms] and scores.notna().all(axis=None)
-        assert tuple(scores.columns) == PAPER_SEEDS
-    conditions = tables.compare(results, "conditions")
+        for file in ["confirm-study", "confirm-fast"] if name == "final" else ["kermany"]:
+            scores = tables.by_seed(tables.measured(file), name, share=0.01)
+            assert scores.index.tolist() == [arm.name for arm in arms] and scores.notna().all(axis=None)
+            assert tuple(scores.columns) == ((1, 2, 3, 4, 5) if name == "final" else PAPER_SEEDS)
+    conditions = tables.compare(tables.measured(), "conditions")
     assert conditions["against"]["SimSiam"] == "SimSiam, no LID term"

@@ -1,6 +1,7 @@
 """`retilid study`: the plan, the jobs, the tables and the report."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 import nbformat
 from papermill import PapermillExecutionError
@@ -9,6 +10,7 @@ from retilid import records
 from retilid.batch.execute import execute, notebook_folder, report_cells, without_lesson
 from retilid.batch.report import page
 from retilid.batch.workers import run_jobs, worker_devices
+from retilid.config import adapt
 from retilid.data.catalogue import check_readable
 from retilid.errors import RetilidError
 from retilid.files import remove, write_text
@@ -57,8 +59,9 @@ def conduct(study: Study, workers: int | None, dry_run: bool, say: Callable[[str
         whole.write_results()
         if len(whole.results):
             tables.export(whole.results, study.folder / TABLES)
-            write_report(whole, failures)
-            say(f"Report: {study.folder / REPORT}")
+            with suppress(*[RetilidError] * bool(failures)):  # too few runs may be left to draw
+                write_report(whole, failures)
+                say(f"Report: {study.folder / REPORT}")
     if failures:
         listed = " ".join(f"[{name}] {reason}" for name, reason in failures.items())
         raise RetilidError(f"{len(failures)} of {len(jobs)} jobs failed. {' '.join(listed.split())}")
@@ -89,5 +92,7 @@ def write_report(study: Study, failures: dict[str, str]) -> None:
         f"{TABLES}/, as Markdown and LaTeX, and every score is in results.csv.",
         "cautions": cautions,
     }
-    html = page(study.scans.title, study.base, study.scans.fingerprint, cells, **about)
+    html = page(
+        study.scans.title, adapt(study.base, method=study.method), study.scans.fingerprint, cells, **about
+    )
     write_text(html, study.folder / REPORT)

@@ -12,16 +12,10 @@ from torch import Tensor, nn
 
 from retilid.config import Config
 from retilid.errors import RetilidError
-from retilid.recipes import METHODS
+from retilid.recipes import METHODS, VITS
 
 MEAN, STD = 0.449, 0.226  # ImageNet's, averaged over its colours; never fitted to the user's scans
 IMAGENET_TAGS = {"resnet18": "tv_in1k", "resnet50": "tv_in1k", "seresnet50": "a1_in1k"}
-VITS = {  # patch side, width, depth, heads
-    "vit_micro": (8, 96, 4, 3),
-    "vit_tiny": (16, 192, 12, 3),
-    "vit_small": (16, 384, 12, 6),
-    "vit_base": (16, 768, 12, 12),
-}
 
 
 class Tiny(nn.Sequential):

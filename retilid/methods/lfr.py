@@ -40,7 +40,8 @@ def most_diverse(outputs: Tensor, count: int) -> list[int]:
 
     This is the greedy answer to a determinantal point process: take the longest, and project it out.
     """
-    rest, chosen = F.normalize((outputs @ outputs.mT).flatten(1)), []
+    rest = F.normalize((outputs @ outputs.mT).flatten(1))
+    chosen: list[int] = []
     for _ in range(count):
         chosen.append(int(rest.norm(dim=1).argmax()) if chosen else 0)
         taken = F.normalize(rest[chosen[-1]], dim=0)

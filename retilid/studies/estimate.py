@@ -24,12 +24,12 @@ def _seconds_a_view(config: Config) -> float:
     """Two steps to warm up, then two on the clock, as LFR's steps differ by turns."""
     device = pick_device(config.device)
     count = config.batch_size if device.type == "cuda" else min(config.batch_size, 8)
-    objective, rng = place(Pretraining(config), device), torch.Generator(device)
+    method, rng = place(Pretraining(config).method, device), torch.Generator(device)
     scans = torch.randint(256, (count, *stored_shape(config)), dtype=torch.uint8, device=device)
     ends = []
     with reusing_memory(device):
         for step in range(1, 5):
-            objective.method(scans, rng, Clock(step))[0].backward()
+            method(scans, rng, Clock(step))[0].backward()
             torch.zeros((), device=device).item()  # waits for the device
             ends.append(time.perf_counter())
     return (ends[3] - ends[1]) / (2 * count * config.views)
@@ -54,5 +54,9 @@ def _work(job: Job, scans: int) -> float:
 
 def seconds(jobs: Iterable[Job], scans: int) -> float:
     """For these jobs, one after another with the whole machine, on so many training scans."""
-    timed = {"seed": 0, "k": 2, "queue_size": 2, "beta": 0, "form": "rms", "epochs": 1, "weights": "random"}
-    return sum(_work(job, scans) * _seconds_a_view(replace(job.config, **timed)) + OVERHEAD for job in jobs)  # type: ignore[arg-type]
+
+    def kind(config: Config) -> Config:
+        """Without what hardly changes the time of a step."""
+        return replace(config, seed=0, k=2, queue_size=2, beta=0, form="rms", epochs=1, weights="random")
+
+    return sum(_work(job, scans) * _seconds_a_view(kind(job.config)) + OVERHEAD for job in jobs)

@@ -1,7 +1,7 @@
 """What each study compares. A study is a few tables, and a table is a list of arms. This loads no torch."""
 
 import tomllib
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -16,11 +16,13 @@ STUDIES = {
     "ablation": ["forms"],
     "all": ["methods", "ldreg", "k", "beta", "pairs", "forms"],
     "claim": ["conditions"],
+    "confirm": ["final"],
 }
 KS, BETAS = (16, 32, 64, 128), (5e-6, 0.001, 0.005, 0.01, 0.05, 0.1)  # section 4.4
 PAIRS = ((32, 0.005), (64, 0.001), (128, 0.001), (16, 0.05), (16, 0.1))  # Figure 8
 STRONG = 0.1  # the paper's largest beta, which gives the term its best chance to show
 OFF = "no LID term"
+AND = "; "  # joins the names of arms that come to the same run
 BRIEF = {"epochs": "2", "finetune_steps": "60"}  # on phantoms, with no preset named
 
 
@@ -53,8 +55,8 @@ def _methods() -> dict[str, Arm]:
 def _conditions(base: Config) -> list[Arm]:
     """Where might the term help? Each condition is set against itself without the term."""
     arms = [Arm(OFF, {"beta": 0}), Arm("plain", {"beta": STRONG})]
-    options = {
-        "delayed start": {"lid_delay": base.epochs // 3},
+    options: dict[str, dict[str, Any]] = {
+        "delayed start": {"lid_delay": max(base.epochs // 3, 1)},
         "normalised features": {"lid_normalize": True},
         "partner left out": {"lid_skip_partner": True},
     }
@@ -83,6 +85,11 @@ def built_in(base: Config) -> Tables:
         "pairs": [Arm(f"k={k}, beta={beta:g}", _neighbours(k) | {"beta": beta}) for k, beta in PAIRS],
         "forms": [off, *(Arm(form, {"form": form}) for form in ("direct", "mean_abs", "rms"))],
         "conditions": _conditions(base),
+        "final": [  # the strength that `fast` has, and the best of those conditions on training patients
+            off,
+            Arm("beta=0.01", {"beta": 0.01}),
+            Arm(f"beta={STRONG}, partner left out", {"beta": STRONG, "lid_skip_partner": True}),
+        ],
     }
 
 
@@ -97,16 +104,8 @@ def grid(settings: dict[str, Any]) -> list[Arm]:
     return [Arm(", ".join(f"{key}={value}" for key, value in c.items()), settings | c) for c in choices]
 
 
-def tables_of(name: str, base: Config, method: str | None = None) -> Tables:
-    """The tables of a built-in study, or of a .toml file. `method` goes to every arm that names none."""
-    given = {"method": method} if method else {}
-    return {
-        table: [replace(arm, settings=given | arm.settings) for arm in arms]
-        for table, arms in _find(name, base).items()
-    }
-
-
-def _find(name: str, base: Config) -> Tables:
+def tables_of(name: str, base: Config) -> Tables:
+    """The tables of a built-in study, or of a .toml file."""
     if not name.lower().endswith(".toml"):
         check_choice("study", name, [*STUDIES, "FILE.toml"])
         return {table: built_in(base)[table] for table in STUDIES[name]}

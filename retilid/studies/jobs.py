@@ -17,6 +17,7 @@ from retilid.config import PAPER_SEEDS, Config
 from retilid.data.scans import Scans
 from retilid.data.splits import assign_folds
 from retilid.devices import hardware
+from retilid.errors import RetilidError
 from retilid.files import remove, write_csv
 from retilid.geometry.estimators import effective_rank
 from retilid.methods.encoders import Encoder
@@ -27,6 +28,7 @@ from retilid.training.pretraining import Pretraining, pretraining_recipe
 
 SCORES = "scores.csv"
 KEPT = ["protocol", "label_share", "labels", "accuracy", "sensitivity", "specificity"]
+ABOUT = ["control", "cv_accuracy", "lid", "effective_rank", "parameters", "steps", "views", "seconds"]
 
 
 @dataclass(frozen=True)
@@ -48,8 +50,10 @@ class Job:
 
     def do(self, scans: Scans) -> pd.DataFrame:
         """Train, or resume, and save the scores. A run's scores take in those of its untrained start."""
+        if not self.folder.name.startswith(records.run_name(scans, self.config)):
+            raise RetilidError("The scans or labels changed during the study. Restore them, or start anew.")
         rows = _supervised(self, scans) if self.supervised else _self_supervised(self, scans)
-        table = pd.DataFrame(rows).assign(hardware=hardware(self.config.device))
+        table = pd.DataFrame(rows, columns=KEPT + ABOUT).assign(hardware=hardware(self.config.device))
         write_csv(table, self.folder / SCORES)
         return table
 
@@ -93,7 +97,7 @@ def _self_supervised(job: Job, scans: Scans) -> list[dict[str, Any]]:
 
 
 def _supervised(job: Job, scans: Scans) -> list[dict[str, Any]]:
-    """The same encoder from the same start, trained on the labels alone, for as many epochs."""
+    """The same encoder from the same start, trained on the labels alone, for as many epochs or more."""
     config = replace(job.config, finetune_epochs=job.config.epochs)
     encoder, split, work = Pretraining(config).encoder, scans.split(config), job.folder / "unfinished"
     task = Task(encoder, {}, scans.images(config), split, scans.classes, config, work)

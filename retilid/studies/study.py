@@ -1,6 +1,7 @@
 """A study folder: which arms it holds, their jobs, and results.csv."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -12,16 +13,16 @@ import pandas as pd
 from retilid import records
 from retilid.config import Config, adapt
 from retilid.data.scans import Scans, load_scans
-from retilid.errors import RetilidError
+from retilid.errors import RetilidError, check_choice
 from retilid.files import read_csv, write_csv, write_json
 from retilid.runs import Run
-from retilid.studies.grids import Arm, Tables
+from retilid.studies.grids import AND, Arm, Tables
 from retilid.studies.jobs import SCORES, Job
 
-RECORD, RESULTS = "study.json", "results.csv"
+RECORD, RESULTS, SHARED_RUNS = "study.json", "results.csv", "runs/studies"
 WITH_THE_TERM = {"simclr": "retilid", "simsiam": "ldreg"}
-SHOWN = ["seed", "encoder", "weights", "epochs", "batch_size", "base_lr", "k", "beta", "form", "queue_size"]
 FIRST = ["method", "seed", "label_share", "labels", "protocol", "accuracy", "sensitivity", "specificity"]
+SHOWN = ["seed", "encoder", "weights", "epochs", "batch_size", "base_lr", "k", "beta", "form", "queue_size"]
 
 
 @dataclass(frozen=True)
@@ -30,23 +31,22 @@ class Place:
 
     table: str
     arm: Arm
+    seed: int
     job: Job
-
-    def __str__(self) -> str:
-        return f"{self.arm.name}, seed {self.job.config.seed}"
 
 
 @dataclass(frozen=True, eq=False)
 class Study:
-    """Each arm changes `base`, which holds settings made for SimCLR. Each table has its own `seeds`."""
+    """Each arm changes `base`, which holds settings made for SimCLR, and has `method` unless it names one."""
 
     folder: Path
     runs: Path
     scans: Scans
-    labels: str | None
+    labels: str | None  # the label table that the scans were loaded with
     base: Config
+    method: str
     tables: Tables
-    seeds: dict[str, list[int]]
+    seeds: dict[str, list[int]]  # of each table
 
     @classmethod
     def plan(
@@ -56,46 +56,46 @@ class Study:
         base: Config,
         seeds: Iterable[int],
         folder: str | Path,
-        runs: str | Path = "runs/studies",
+        *,
+        runs: str | Path | None = None,
         labels: str | Path | None = None,
+        method: str = "simclr",
     ) -> "Study":
-        """A study that is not yet saved. `labels` is the label table that `scans` were loaded with."""
-        paths = Path(folder).expanduser(), Path(runs).expanduser()
-        table, distinct = (
-            str(Path(labels).expanduser().resolve()) if labels else None,
-            [*dict.fromkeys(seeds)],
-        )
-        return cls(*paths, scans, table, base, tables, {name: [*distinct] for name in tables})
+        """A study that is not yet saved. By default, its runs go where the folder's earlier ones went."""
+        folder = Path(folder).expanduser()
+        runs = runs or (_read(folder)["runs"] if (folder / RECORD).exists() else SHARED_RUNS)
+        table, distinct = str(Path(labels).expanduser().resolve()) if labels else None, dict.fromkeys(seeds)
+        by_table = {name: list(distinct) for name in tables}
+        return cls(folder, Path(runs).expanduser(), scans, table, base, method, tables, by_table)
 
     @classmethod
     def open(cls, folder: str | Path) -> "Study":
         record = _read(folder := Path(folder).expanduser())
+        scans, runs = load_scans(record["data"], record["labels"]), Path(record["runs"])
+        if record["scans"] != _stamp(scans):
+            raise RetilidError(f"The scans or labels of {folder} have changed. Its {RESULTS} still stands.")
+        if not runs.is_dir():
+            raise RetilidError(f"The runs of {folder} have left {runs}. Repeat its command with --runs.")
         tables = {name: [Arm(**arm) for arm in arms] for name, arms in record["tables"].items()}
-        scans, base = load_scans(record["data"], record["labels"]), Config(**record["settings"])
-        return cls(folder, Path(record["runs"]), scans, record["labels"], base, tables, record["seeds"])
+        base = Config(**record["settings"] | {"method": "simclr"})
+        method = record["settings"]["method"]
+        return cls(folder, runs, scans, record["labels"], base, method, tables, record["seeds"])
 
     @cached_property
     def places(self) -> list[Place]:
-        """Seed by seed, so that a study that is stopped early has whole comparisons."""
-        places = []
-        for table, arms in self.tables.items():
-            for turn, seed in enumerate(self.seeds[table]):
-                for arm in arms:
-                    config = adapt(self.base, **arm.settings, seed=seed)
-                    places.append(
-                        (turn, Place(table, arm, Job.of(self.scans, config, arm.control, self.runs)))
-                    )
-        grid = [place for turn, place in places if place.table == "grid" and turn == 0]
-        if len({place.job for place in grid}) < len(grid):
-            raise RetilidError("Two arms of the grid have the same settings. Remove the repeated value.")
-        return [place for _, place in sorted(places, key=lambda pair: pair[0])]
+        return [
+            Place(table, arm, seed, self._job(arm, seed))
+            for table, arms in self.tables.items()
+            for arm in arms
+            for seed in self.seeds[table]
+        ]
 
     @property
     def jobs(self) -> dict[Job, str]:
-        """Each job once, named after its first place."""
+        """Each job once, with a name. Seed by seed, so that an early stop leaves whole comparisons."""
         names: dict[Job, str] = {}
-        for place in self.places:
-            names.setdefault(place.job, str(place))
+        for place in sorted(self.places, key=lambda place: self.seeds[place.table].index(place.seed)):
+            names.setdefault(place.job, f"{place.arm.name}, seed {place.seed}")
         return names
 
     def work(self) -> "Study":
@@ -106,52 +106,77 @@ class Study:
         return self
 
     def record(self) -> dict[str, Any]:
-        """These tables, with any others that the folder holds. It must be new, or this study's own."""
-        identity = {"fingerprint": self.scans.fingerprint, "labelling": self.scans.labelling}
-        settings = records.identity(self.base)
-        old = identity | {"settings": settings, "tables": {}, "seeds": {}}
-        if self.folder.is_file() or any(self.folder.glob("[!.]*")):
-            old = _read(self.folder)
-        there = records.identity(Config(**old["settings"]))
-        differences = ["other data"] * any(old[name] != value for name, value in identity.items())
-        differences += [f"{key}={there[key]}, not {x}" for key, x in settings.items() if there[key] != x]
+        """These tables and seeds, with any that the folder holds. It must be new, or this study's own."""
+        new: dict[str, Any] = {
+            "data": self.scans.source,
+            "labels": self.labels,
+            "scans": _stamp(self.scans),
+            "runs": str(self.runs.resolve()),
+            "settings": records.identity(self.base) | {"method": self.method},
+            "tables": {name: list(map(asdict, arms)) for name, arms in self.tables.items()},
+            "seeds": self.seeds,
+        }
+        if not (self.folder.is_file() or any(self.folder.glob("[!.]*"))):
+            return new
+        old = _read(self.folder)
+        differences = [
+            f"{k}={x}, not {y}" for k, x in old["settings"].items() if x != (y := new["settings"][k])
+        ]
+        if old["scans"] != new["scans"]:
+            differences.append("other scans or labels")
+        if old["runs"] != new["runs"] and any(Path(old["runs"]).glob("*")):
+            differences.append(f"its runs in {old['runs']}")
         if differences:
             raise RetilidError(
                 f"{self.folder} holds a study with {'; '.join(differences)}. Choose another --out."
             )
-        tables = old["tables"] | {name: list(map(asdict, arms)) for name, arms in self.tables.items()}
-        where = {"data": self.scans.source, "labels": self.labels, "runs": str(self.runs.resolve())}
-        return where | identity | {"settings": settings, "tables": tables, "seeds": old["seeds"] | self.seeds}
+        seeds = {
+            name: [*dict.fromkeys(old["seeds"].get(name, []) + more)] for name, more in self.seeds.items()
+        }
+        return new | {"tables": old["tables"] | new["tables"], "seeds": old["seeds"] | seeds}
 
     def save(self) -> "Study":
-        """Write the record, and return the study with every table that its folder then holds."""
+        """Write the record, and return the study with all that its folder then holds."""
         write_json(self.record(), self.folder / RECORD)
+        self.runs.mkdir(parents=True, exist_ok=True)
         return Study.open(self.folder)
 
     @cached_property
     def results(self) -> pd.DataFrame:
-        """A row for each finished run or control, and label budget. `in_<table>` names its arm there."""
-        found: dict[tuple[Job, str], pd.DataFrame] = {}
+        """A row for each finished run or control, and label budget. `in_<table>` names its arms there."""
+        found: dict[tuple[Job, str], dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
         for place in sorted(self.places, key=lambda place: place.table != "grid"):  # a grid keeps its order
-            if (job := place.job).done:
-                key = job, place.arm.control
-                found[key] = (found[key] if key in found else self._scores(*key)).assign(
-                    **{f"in_{place.table}": place.arm.name}
-                )
+            if place.job.done:
+                found[place.job, place.arm.control][f"in_{place.table}"].append(place.arm.name)
         if not found:
             return pd.DataFrame(columns=FIRST)
-        table = pd.concat(found.values(), ignore_index=True)
-        arms = sorted(table.filter(regex="^in_"))
-        return table[[*FIRST, *arms, *table.columns.drop(FIRST + arms)]].fillna(dict.fromkeys(arms, ""))
+        table = pd.concat(
+            self._scores(*key).assign(**{column: AND.join(dict.fromkeys(x)) for column, x in arms.items()})
+            for key, arms in found.items()
+        ).reset_index(drop=True)
+        columns = sorted(table.filter(regex="^in_"))
+        return table[[*FIRST, *columns, *table.columns.drop(FIRST + columns)]].fillna(
+            dict.fromkeys(columns, "")
+        )
 
     def write_results(self) -> None:
         write_csv(self.results.round(6), self.folder / RESULTS)
 
     def first_runs(self, table: str) -> dict[str, Run]:
-        """Each arm's run under the table's first seed, for figures that need a model."""
-        seed, places = self.seeds[table][0], (place for place in self.places if place.table == table)
-        chosen = (p for p in places if p.job.config.seed == seed and p.job.done and not p.arm.control)
-        return {place.arm.name: Run.open(place.job.folder) for place in chosen}
+        """Each arm's run under the first seed that it finished, for figures that need a model."""
+        check_choice("table", table, self.tables)
+        runs: dict[str, Run] = {}
+        for place in self.places:
+            if place.table == table and place.job.done and not place.arm.control:
+                runs.setdefault(place.arm.name, Run.open(place.job.folder))
+        return runs
+
+    def _job(self, arm: Arm, seed: int) -> Job:
+        try:
+            config = adapt(self.base, **{"method": self.method} | arm.settings | {"seed": seed})
+        except RetilidError as error:
+            raise RetilidError(f"The arm {arm.name!r} cannot run. {error}") from error
+        return Job.of(self.scans, config, arm.control, self.runs)
 
     def _scores(self, job: Job, control: str) -> pd.DataFrame:
         rows, config = read_csv(job.folder / SCORES, ["control", "hardware"]), job.config
@@ -165,6 +190,10 @@ class Study:
             data=self.scans.title,
             run=job.folder.name,
         )
+
+
+def _stamp(scans: Scans) -> list[str | None]:
+    return [scans.name, scans.fingerprint, scans.labelling]
 
 
 def _read(folder: Path) -> dict[str, Any]:

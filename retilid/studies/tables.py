@@ -10,7 +10,7 @@ from scipy import stats
 from retilid.config import Config
 from retilid.errors import check_choice
 from retilid.files import write_text
-from retilid.studies.grids import built_in
+from retilid.studies.grids import AND, built_in
 
 SHARES = {"accuracy", "sensitivity", "specificity", "cv_accuracy"}  # shown in percent
 LEVEL = "mean ± SD"
@@ -28,13 +28,19 @@ def names(results: pd.DataFrame) -> list[str]:
     return [column.removeprefix("in_") for column in results if column.startswith("in_")]
 
 
+def _arms(results: pd.DataFrame, table: str) -> pd.DataFrame:
+    """The table's rows, with one for each `arm`."""
+    check_choice("table", table, names(results))
+    rows = results[results[f"in_{table}"] != ""]
+    return rows.assign(arm=rows[f"in_{table}"].str.split(AND)).explode("arm")
+
+
 def by_seed(results: pd.DataFrame, table: str, score: str = "accuracy", share: float = 1) -> pd.DataFrame:
     """A row for each arm, in the table's order, and a column for each seed."""
-    check_choice("table", table, names(results))
-    rows = results[(results[f"in_{table}"] != "") & (results["label_share"] == share)]
-    order = dict.fromkeys([*(arm.name for arm in built_in(Config()).get(table, [])), *rows[f"in_{table}"]])
-    wide = rows.pivot(index=f"in_{table}", columns="seed", values=score).rename_axis(None)
-    return wide.loc[[name for name in order if name in wide.index]]
+    rows = _arms(results, table)
+    order = dict.fromkeys([*(arm.name for arm in built_in(Config()).get(table, [])), *rows["arm"]])
+    wide = rows[rows["label_share"] == share].pivot(index="arm", columns="seed", values=score)
+    return wide.loc[[name for name in order if name in wide.index]].rename_axis(None)
 
 
 def paired(differences: pd.Series) -> tuple[float, float, float]:
@@ -53,7 +59,7 @@ def compare(results: pd.DataFrame, table: str, score: str = "accuracy", share: f
     differences = wide - wide.reindex(rows["against"]).to_numpy()
     rows[["difference", "low", "high"]] = [paired(row) for _, row in differences.iterrows()]
     rows.loc[rows["against"] == rows.index, ["difference", "low", "high"]] = np.nan
-    return rows
+    return rows[rows["seeds"] > 0]  # a control lacks some scores
 
 
 def by_budget(results: pd.DataFrame, table: str, score: str = "accuracy") -> dict[str, pd.DataFrame]:
@@ -69,12 +75,16 @@ def _in_words(rows: pd.DataFrame, score: str) -> pd.DataFrame:
         return x[list(columns)].apply(lambda row: "" if row.isna().any() else template.format(*row), axis=1)
 
     level = part("{:.1f}", "mean") + part(" ± {:.1f}", "sd")
-    gain = part("{:+.1f}", "difference") + part(" ({:+.1f} to {:+.1f})", "low", "high")
+    gain = part("{:+z.1f}", "difference") + part(" ({:+z.1f} to {:+z.1f})", "low", "high")
     return pd.DataFrame({LEVEL: level, "gain": gain})
 
 
 def _side_by_side(comparisons: dict[str, pd.DataFrame], score: str) -> pd.DataFrame:
-    return pd.concat({name: _in_words(rows, score) for name, rows in comparisons.items()}, axis=1)
+    """With the number of seeds and the arm to beat, where these differ between rows."""
+    about = next(iter(comparisons.values()))[["seeds", "against"]]
+    about = about.loc[:, about.nunique() > 1]
+    parts = {name: _in_words(rows, score) for name, rows in comparisons.items()}
+    return pd.concat(parts | {"": about.mask(about.eq(about.index, axis=0), "")}, axis=1)
 
 
 def summary(results: pd.DataFrame, table: str, score: str = "accuracy") -> pd.DataFrame:
@@ -98,10 +108,10 @@ def geometry(results: pd.DataFrame, table: str) -> pd.DataFrame:
 
 def compute(results: pd.DataFrame, table: str) -> pd.DataFrame:
     """What each arm had: its encoder, and the steps, views and seconds of its pre-training."""
-    rows = results[results[f"in_{table}"] != ""].groupby(f"in_{table}")
+    rows = _arms(results, table).groupby("arm")
     numbers = rows[["parameters", "steps", "views", "seconds"]].mean()
     shown = rows[["encoder", "protocol"]].first().join(numbers.map("{:,.0f}".format, na_action="ignore"))
-    return shown.fillna("").loc[by_seed(results, table).index]
+    return shown.fillna("").loc[by_seed(results, table).index].rename_axis(None)
 
 
 def export(results: pd.DataFrame, folder: Path) -> None:
@@ -112,6 +122,8 @@ def export(results: pd.DataFrame, folder: Path) -> None:
             tables["methods-rates"] = rates(results, name)
             tables["methods-compute"] = compute(results, name)
         for stem, table in tables.items():
-            flat = table.set_axis([c if isinstance(c, str) else ": ".join(c) for c in table], axis=1)
+            flat = table.set_axis(
+                [c if isinstance(c, str) else ": ".join(filter(None, c)) for c in table], axis=1
+            )
             write_text(flat.to_markdown(disable_numparse=True) + "\n", folder / f"{stem}.md")
             write_text(table.to_latex(escape=True, multicolumn_format="c"), folder / f"{stem}.tex")

@@ -61,8 +61,9 @@ def gallery(
 def heatmaps(maps: Sequence[tuple[str, Explanation]], title: str) -> go.Figure:
     """Grad-CAMs by the name of their model, with a column for each model."""
     pictures = [overlay(found.scan, found.heat) for _, found in maps]
-    captions = [f"{name}: {found.label} {found.probability:.0%}" for name, found in maps]
-    return gallery(pictures, captions, title, columns=len(dict(maps)))
+    columns, captions = len(dict(maps)), [f"{found.label} {found.probability:.0%}" for _, found in maps]
+    captions[:columns] = [f"{name}: {caption}" for name, caption in zip(dict(maps), captions, strict=False)]
+    return gallery(pictures, captions, title, columns)
 
 
 def annotated(scan: np.ndarray, depths: dict[str, float], column: int, title: str) -> go.Figure:
