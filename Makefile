@@ -8,7 +8,7 @@ demo: .venv/installed  ## The main job on simulated scans, into runs/demo
 
 # nbval works on a copy, so that it trains afresh and leaves a learner's notebooks/runs alone.
 test: lint  ## ruff, mypy, pytest and nbval
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 	rm -rf build/nbval && mkdir -p build/nbval && cp notebooks/*.ipynb build/nbval
 	$(BIN)/pytest --nbval-lax --nbval-current-env build/nbval
 
