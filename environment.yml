@@ -14,6 +14,7 @@ dependencies:
   - safetensors>=0.5
   - scikit-learn>=1.6
   - scipy>=1.14
+  - threadpoolctl>=3.1
   - timm>=1.0.20
   - pytorch>=2.11
   - torchvision>=0.26

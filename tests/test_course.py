@@ -49,6 +49,8 @@ def test_a_saved_lesson_is_small_clean_and_gives_nbval_something_to_compare(path
     assert not any(output.get("name") == "stderr" for output in outputs)
     assert all("image/png" in o.data for o in outputs if build_site.PLOTLY in o.get("data", {}))
     assert len(text) < 1e6 and "widget-" not in text and not re.search(r"\s/(tmp|home|root|Users)/", text)
+    compared = [output for cell in tagged(notebook, "nbval-check-output") for output in cell.outputs]
+    assert not any(kind.startswith("image/") for output in compared for kind in output.get("data", {}))
     exercises = tagged(notebook, "exercise")
     assert len(exercises) >= 3 and all(cell in tagged(notebook, "nbval-check-output") for cell in exercises)
     assert {cell.outputs[0].text for cell in exercises} == {"Right.\n"}

@@ -5,8 +5,11 @@ from sklearn import config_context
 from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.preprocessing import StandardScaler
+from threadpoolctl import ThreadpoolController
 
 MOST_VOTERS = 10_000  # beyond this k-NN takes a sample, or its time would grow with the square of the scans
+FEW_VALUES = 10**7  # below this, the thread pools of NumPy and SciPy mostly get in each other's way
+POOLS = ThreadpoolController()
 
 
 def draw_labels(labels: np.ndarray, share: float, seed: int) -> np.ndarray:
@@ -25,7 +28,8 @@ def fit_probe(features: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.
     for start in range(0, len(features), 4096):  # all at once, it would make two copies in float64
         scaler.partial_fit(features[start : start + 4096])
     model = LogisticRegression(C=0.1, class_weight="balanced", max_iter=1000)
-    model.fit(scaler.transform(features), labels)
+    with POOLS.limit(limits=1 if features.size < FEW_VALUES else None, user_api="blas"):
+        model.fit(scaler.transform(features), labels)
     weight = model.coef_ / scaler.scale_
     bias = model.intercept_ - weight @ scaler.mean_
     if len(weight) == 1:  # for two classes, scikit-learn keeps only the difference of the logits

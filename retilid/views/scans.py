@@ -60,10 +60,15 @@ def gallery(
 
 def heatmaps(maps: Sequence[tuple[str, Explanation]], title: str) -> go.Figure:
     """Grad-CAMs by the name of their model, with a column for each model."""
-    pictures = [overlay(found.scan, found.heat) for _, found in maps]
-    columns, captions = len(dict(maps)), [f"{found.label} {found.probability:.0%}" for _, found in maps]
-    captions[:columns] = [f"{name}: {caption}" for name, caption in zip(dict(maps), captions, strict=False)]
-    return gallery(pictures, captions, title, columns)
+    pictures: list[np.ndarray | None] = []
+    captions, models = [], len(dict(maps))
+    spare = max(4 - models, 0)  # empty places, so that a few models are not shown huge
+    for start in range(0, len(maps), models):
+        row = maps[start : start + models]
+        pictures += [overlay(found.scan, found.heat) for _, found in row] + [None] * spare
+        captions += [f"{name}: " * (start == 0) + f"{x.label} {x.probability:.0%}" for name, x in row]
+        captions += [""] * spare
+    return gallery(pictures, captions, title, models + spare)
 
 
 def annotated(scan: np.ndarray, depths: dict[str, float], column: int, title: str) -> go.Figure:
