@@ -9,6 +9,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
+import retilid
 from retilid.analysis.gradcam import explain, gradcam
 from retilid.analysis.metrics import Scorer
 from retilid.analysis.probes import draw_labels, fit_probe, knn
@@ -83,7 +84,8 @@ def test_label_budgets_keep_every_class():
 )
 def test_gradcam_on_a_frozen_encoder_agrees_with_pytorch_grad_cam(name, height, layer):
     torch.manual_seed(0)
-    classifier, views = Classifier(Encoder(name), 3).eval(), torch.rand(3, 1, height, 128)
+    encoder = Encoder(retilid.Config(encoder=name, weights="random"))
+    classifier, views = Classifier(encoder, 3).eval(), torch.rand(3, 1, height, 128)
     torch.nn.init.normal_(classifier.head.weight, 0.2)
     with GradCAM(classifier, [classifier.encoder.backbone.get_submodule(layer)]) as oracle:
         expected = oracle(views, [ClassifierOutputTarget(target) for target in (2, 0, 1)])
