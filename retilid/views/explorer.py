@@ -36,6 +36,7 @@ class Explorer(widgets.VBox):
         self.figure = go.FigureWidget(self.snapshot())
         for name, control in controls.items():
             control.description = name.replace("_", " ")
+            control.style.description_width = "100px"  # the default cuts longer names short
             control.observe(lambda _: show(self.figure, self.snapshot()), "value")
         super().__init__(
             [widgets.HBox(list(controls.values()), layout={"flex_flow": "row wrap"}), self.figure]
