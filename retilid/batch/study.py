@@ -1,6 +1,5 @@
 """`retilid study`: the plan, the jobs, the tables and the report."""
 
-from collections.abc import Callable
 from contextlib import suppress
 
 import nbformat
@@ -27,7 +26,7 @@ def _duration(seconds: float) -> str:
     return f"{seconds / 3600:,.1f} hours" if seconds > 5400 else f"{max(seconds / 60, 1):.0f} minute(s)"
 
 
-def conduct(study: Study, workers: int | None, dry_run: bool, say: Callable[[str], object] = print) -> None:
+def conduct(study: Study, workers: int | None, dry_run: bool) -> None:
     """Do what is left of a study. If jobs fail, report on the others, and then raise an error naming them."""
     study.record()  # a folder that is not this study's is refused before any work
     jobs = study.jobs
@@ -40,14 +39,14 @@ def conduct(study: Study, workers: int | None, dry_run: bool, say: Callable[[str
         )
 
     base = study.base
-    say(f"{study.scans}. Base: {base.encoder} at {base.height} x {base.width}, {base.epochs} epochs.")
+    print(f"{study.scans}. Base: {base.encoder} at {base.height} x {base.width}, {base.epochs} epochs.")
     for table, arms in study.tables.items():
-        say(f"Table {table}, seeds {study.seeds[table]}: {'; '.join(arm.name for arm in arms)}")
-    say(f"{len(jobs)} jobs, of which {len(jobs) - len(pending)} are done already in {study.runs}.")
+        print(f"Table {table}, seeds {study.seeds[table]}: {'; '.join(arm.name for arm in arms)}")
+    print(f"{len(jobs)} jobs, of which {len(jobs) - len(pending)} are done already in {study.runs}.")
     if pending:
         devices = worker_devices(base.device, workers)
         seconds = estimate.seconds(pending, int(split["split"].eq("train").sum())) / len(set(devices))
-        say(f"Time: roughly {_duration(seconds)}, with {len(devices)} worker(s).")
+        print(f"Time: roughly {_duration(seconds)}, with {len(devices)} worker(s).")
     if dry_run:
         return
 
@@ -61,7 +60,7 @@ def conduct(study: Study, workers: int | None, dry_run: bool, say: Callable[[str
             tables.export(whole.results, study.folder / TABLES)
             with suppress(*[RetilidError] * bool(failures)):  # too few runs may be left to draw
                 write_report(whole, failures)
-                say(f"Report: {study.folder / REPORT}")
+                print(f"Report: {study.folder / REPORT}")
     if failures:
         listed = " ".join(f"[{name}] {reason}" for name, reason in failures.items())
         raise RetilidError(f"{len(failures)} of {len(jobs)} jobs failed. {' '.join(listed.split())}")

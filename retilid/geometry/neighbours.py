@@ -44,8 +44,9 @@ def training_distances(points: Tensor, k: int, queue: Tensor, skip_partner: bool
     """
     with torch.autocast(points.device.type, enabled=False):
         pool = torch.cat([points.detach(), queue])
-        partners = torch.arange(len(points), device=points.device).roll(len(points) // 2)[:, None]
-        blocks = _search(pool, len(points), k, partners if skip_partner else None)
+        n = len(points)
+        partners = torch.arange(n, device=points.device).roll(n // 2)[:, None] if skip_partner else None
+        blocks = _search(pool, n, k, partners)
         parts = [_subtract(points[block, None], pool[nearest]) for block, nearest, _, _ in blocks]
         return torch.cat(parts).sort(1).values
 

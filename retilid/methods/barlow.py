@@ -1,13 +1,9 @@
 """Barlow Twins (Zbontar et al., 2021): a feature should agree across views, and repeat no other feature."""
 
 import torch.nn.functional as F
-from torch import Generator, Tensor
+from torch import Tensor
 
-from retilid.config import Config
-from retilid.devices import mixed_precision
-from retilid.distributed import gather
-from retilid.methods.base import Clock, Method, projector
-from retilid.methods.encoders import Encoder
+from retilid.methods.base import TwoViews
 
 OFF_DIAGONAL = 0.005
 
@@ -24,14 +20,6 @@ def barlow_loss(z: Tensor) -> Tensor:
     return gap_to_identity(a.T @ b / len(a))  # (D, D)
 
 
-class BarlowTwins(Method):
-    def __init__(self, encoder: Encoder, config: Config) -> None:
-        super().__init__(encoder, config)
-        self.projector = projector(encoder.width, config.projector_width)
-
-    def forward(self, scans: Tensor, rng: Generator, clock: Clock) -> tuple[Tensor, Tensor]:
-        x = self.two_views(scans, rng)
-        with mixed_precision(x.device, self.config):
-            y = self.encoder(x)
-            z = self.projector(y)
-        return barlow_loss(gather(z)), y
+class BarlowTwins(TwoViews):
+    def loss(self, z: Tensor) -> Tensor:
+        return barlow_loss(z)

@@ -7,6 +7,8 @@ from torch import Generator, Tensor, nn
 
 from retilid.augment import pretraining_policy, random_views
 from retilid.config import Config
+from retilid.devices import mixed_precision
+from retilid.distributed import gather
 from retilid.methods.encoders import Encoder
 from retilid.recipes import METHODS
 
@@ -42,6 +44,24 @@ def projector(inputs: int, width: int, *last: nn.Module) -> nn.Sequential:
         nn.Linear(width, width),
         *last,
     )
+
+
+class TwoViews(Method):
+    """A method that is only a `loss` on the projections of two views of the whole batch."""
+
+    def __init__(self, encoder: Encoder, config: Config) -> None:
+        super().__init__(encoder, config)
+        self.projector = projector(encoder.width, config.projector_width)
+
+    def loss(self, z: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, scans: Tensor, rng: Generator, clock: Clock) -> tuple[Tensor, Tensor]:
+        x = self.two_views(scans, rng)
+        with mixed_precision(x.device, self.config):
+            y = self.encoder(x)  # (2N, d), Eq. 8
+            z = self.projector(y)  # (2N, D), Eq. 9
+        return self.loss(gather(z)), y
 
 
 def build_method(encoder: Encoder, config: Config) -> Method:

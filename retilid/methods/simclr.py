@@ -2,13 +2,9 @@
 
 import torch
 import torch.nn.functional as F
-from torch import Generator, Tensor
+from torch import Tensor
 
-from retilid.config import Config
-from retilid.devices import mixed_precision
-from retilid.distributed import gather
-from retilid.methods.base import Clock, Method, projector
-from retilid.methods.encoders import Encoder
+from retilid.methods.base import TwoViews
 
 
 def nt_xent(z: Tensor, temperature: float) -> Tensor:
@@ -20,14 +16,6 @@ def nt_xent(z: Tensor, temperature: float) -> Tensor:
     return F.cross_entropy(logits, partners)
 
 
-class SimCLR(Method):
-    def __init__(self, encoder: Encoder, config: Config) -> None:
-        super().__init__(encoder, config)
-        self.projector = projector(encoder.width, config.projector_width)
-
-    def forward(self, scans: Tensor, rng: Generator, clock: Clock) -> tuple[Tensor, Tensor]:
-        x = self.two_views(scans, rng)
-        with mixed_precision(x.device, self.config):
-            y = self.encoder(x)  # (2N, d), Eq. 8
-            z = self.projector(y)  # (2N, D), Eq. 9
-        return nt_xent(gather(z), self.config.temperature), y
+class SimCLR(TwoViews):
+    def loss(self, z: Tensor) -> Tensor:
+        return nt_xent(z, self.config.temperature)

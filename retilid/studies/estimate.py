@@ -7,6 +7,7 @@ from functools import cache
 
 import torch
 
+from retilid.analysis.evaluation import LABEL_SHARES
 from retilid.config import Config
 from retilid.data.images import stored_shape
 from retilid.devices import pick_device, reusing_memory
@@ -43,12 +44,12 @@ def _work(job: Job, scans: int) -> float:
         return max(epochs * share * scans, 32 * config.finetune_steps)
 
     if job.supervised:
-        return 3 * sum(tuning(share, config.epochs) for share in (1, 0.1, 0.01))
+        return 3 * sum(tuning(share, config.epochs) for share in LABEL_SHARES)
     linear = FORWARD * config.linear_epochs * scans
     delivered = {"probe": 0, "linear": linear, "finetune": tuning(1)}[config.classifier]
     work = config.epochs * scans * config.views + 2 * delivered + 6 * FORWARD * scans
     if config.evaluation == "paper":
-        work += 3 * sum(share * linear + tuning(share) for share in (1, 0.1, 0.01))
+        work += 3 * sum(share * linear + tuning(share) for share in LABEL_SHARES)
     return work
 
 

@@ -19,6 +19,7 @@ from retilid.data.splits import assign_folds
 from retilid.devices import hardware
 from retilid.errors import RetilidError
 from retilid.files import remove, write_csv
+from retilid.fitting import UNFINISHED
 from retilid.geometry.estimators import effective_rank
 from retilid.methods.encoders import Encoder
 from retilid.pipeline import pretrain
@@ -99,7 +100,7 @@ def _self_supervised(job: Job, scans: Scans) -> list[dict[str, Any]]:
 def _supervised(job: Job, scans: Scans) -> list[dict[str, Any]]:
     """The same encoder from the same start, trained on the labels alone, for as many epochs or more."""
     config = replace(job.config, finetune_epochs=job.config.epochs)
-    encoder, split, work = Pretraining(config).encoder, scans.split(config), job.folder / "unfinished"
+    encoder, split, work = Pretraining(config).encoder, scans.split(config), job.folder / UNFINISHED
     task = Task(encoder, {}, scans.images(config), split, scans.classes, config, work)
     with records.locked(job.folder):
         scorer = Scorer(task.labels[task.test], task.groups[task.test], task.classes)
