@@ -16,6 +16,7 @@ _HOMES = {
     "load_scans": "data.scans",
     "preset": "config",
     "pretrain": "pipeline",
+    "suggest": "suggestions",
 }
 __all__ = list(_HOMES)
 

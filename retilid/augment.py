@@ -26,6 +26,9 @@ class Policy:
     jitter: float = 0.0  # brightness and contrast factors lie within this of 1
     blur: float = 0.0  # the chance of a Gaussian blur, with sigma from 0.1 to 2
     noise: float = 0.0  # the largest deviation of Gaussian noise
+    curl: bool = False
+    gamma: float = 0.0  # the logarithm of the grey curve's exponent lies within this of 0
+    speckle: float = 0.0  # the largest deviation of speckle, as a share of the brightness
 
 
 POLICIES = {
@@ -61,6 +64,10 @@ def draw_crops(n: int, scale: float, rng: Generator) -> tuple[Tensor, Tensor]:
     return size, (1 - size) * uniform(-1, 1, (n, 2), rng)
 
 
+def _centres(pixels: int, device: torch.device) -> Tensor:
+    return torch.linspace(1 / pixels - 1, 1 - 1 / pixels, pixels, device=device)
+
+
 def _warp(x: Tensor, shape: tuple[int, int], policy: Policy, rng: Generator) -> Tensor:
     """Crop, flip, rotate and resize in one resampling."""
     n, (height, width) = len(x), shape
@@ -70,8 +77,7 @@ def _warp(x: Tensor, shape: tuple[int, int], policy: Policy, rng: Generator) -> 
     cos, sin = angle.cos(), angle.sin()
     turn = torch.stack([flip * cos, -sin * height / width, flip * sin * width / height, cos], 1)
     turn = (size[:, :, None] * turn.view(n, 2, 2))[:, None, None]  # (n, 1, 1, 2, 2)
-    across = torch.linspace(1 / width - 1, 1 - 1 / width, width, device=x.device)[:, None]
-    down = torch.linspace(1 / height - 1, 1 - 1 / height, height, device=x.device)[:, None, None]
+    across, down = _centres(width, x.device)[:, None], _centres(height, x.device)[:, None, None]
     grid = (turn[..., 0] * across + centre[:, None, None]) + turn[..., 1] * down  # (n, height, width, 2)
     return F.grid_sample(x, grid, padding_mode="reflection", align_corners=False)
 
@@ -95,6 +101,28 @@ def blur(x: Tensor, sigma: Tensor) -> Tensor:
     return F.conv2d(x, kernels[:, None, :, None], groups=len(sigma)).transpose(0, 1)
 
 
+def curl(x: Tensor, rng: Generator) -> Tensor:
+    """Slide the columns of half of the views, most at the sides, where a wide scan defeats flattening."""
+    n, _, height, width = x.shape
+    across, down = _centres(width, x.device), _centres(height, x.device)[:, None]
+    bowl, left, right, toss = uniform(-1, 1, (n, 4, 1, 1), rng).unbind(1)
+    slide = (0.15 * bowl * across**2 + 0.6 * torch.where(across < 0, left, right) * across**8) * (toss > 0)
+    return F.grid_sample(
+        x, torch.stack([across.expand(n, height, width), down + slide], 3), align_corners=False
+    )
+
+
+def speckle(x: Tensor, strength: float, rng: Generator) -> Tensor:
+    """Noise that grows with brightness, of a random grain and strength, in two views of three."""
+    n, _, height, width = x.shape
+    coarse, fine = (_draw(torch.randn, (n, 1, height * k // 3, width * k // 3), rng) for k in (2, 3))
+    grain = F.interpolate(coarse, (height, width), mode="bilinear").lerp_(
+        fine, uniform(0, 0.7, (n, 1, 1, 1), rng)
+    )
+    grain *= 1.6 * strength * uniform(-0.5, 1, (n, 1, 1, 1), rng).relu()  # 1.6 undoes the averaging above
+    return x.addcmul(grain, x + 0.15).clamp_(0, 1)  # the dark vitreous has some too
+
+
 def random_views(scans: Tensor, shape: tuple[int, int], policy: Policy, rng: Generator) -> Tensor:
     """One random view of each scan. `rng` lives on the scans' device."""
     n = len(scans)
@@ -106,7 +134,11 @@ def random_views(scans: Tensor, shape: tuple[int, int], policy: Policy, rng: Gen
     if policy.noise:
         noise = _draw(torch.randn, x.shape, rng)
         x = x.addcmul_(noise, uniform(0, policy.noise, (n, 1, 1, 1), rng)).clamp_(0, 1)
-    return x
+    if policy.curl:
+        x = curl(x, rng)
+    if policy.gamma:
+        x = x.clamp_min(1e-4) ** uniform(-policy.gamma, policy.gamma, (n, 1, 1, 1), rng).exp()
+    return speckle(x, policy.speckle, rng) if policy.speckle else x
 
 
 def margins(shape: tuple[int, ...], config: Config) -> tuple[int, int]:

@@ -1,9 +1,12 @@
 """The `retilid` command. Heavy imports wait inside the commands, so that help and typos answer at once."""
 
+import gc
 import json
 import os
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -41,9 +44,26 @@ Labels = Annotated[
     Path | None,
     typer.Option(help="A CSV or xlsx table: file, label, and optionally slice, patient and split."),
 ]
+Tables = Annotated[
+    list[Path] | None,
+    typer.Option(
+        help="A CSV or xlsx table: file, label, and optionally slice, patient and split. May be repeated."
+    ),
+]
 Folder = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
 Moved = Annotated[str | None, typer.Option(help="Where the run's scans are, if they have moved.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")]
+
+
+@contextmanager
+def _loading() -> Iterator[None]:
+    """Spare the garbage collector the libraries' million objects, as they load and at exit."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _changes(settings: list[str] | None) -> dict[str, str]:
@@ -124,12 +144,31 @@ def inspect(
 
 
 @app.command()
-def fit(folder: Folder, labels: Labels = None, data: Moved = None, device: Device = "auto") -> None:
-    """Train a run's classifier anew from its pre-trained encoder. The table is the whole set of labels."""
+def suggest(
+    folder: Folder,
+    count: Annotated[int, typer.Option(help="How many scans.")] = 20,
+    out: Annotated[Path, typer.Option(help="The .csv file to write.")] = Path("to_label.csv"),
+    labels: Tables = None,
+    data: Moved = None,
+) -> None:
+    """List the scans most worth labelling, given the run's labels and those of any --labels tables."""
+    with _loading():
+        from retilid import suggestions
+
+    table = suggestions.suggest(folder, count, labels or None, data, out)
+    print(
+        f"Wrote {len(table):,} scans to {out}, the most useful first. Fill in their labels, and give "
+        "`retilid fit` a --labels for this table and for each earlier one."
+    )
+
+
+@app.command()
+def fit(folder: Folder, labels: Tables = None, data: Moved = None, device: Device = "auto") -> None:
+    """Train a run's classifier anew from its pre-trained encoder. The tables are the whole set of labels."""
     from retilid import fitting
     from retilid.runs import Run
 
-    _announce(fitting.fit(Run.open(folder, device), labels, data))
+    _announce(fitting.fit(Run.open(folder, device), labels or None, data))
     print("For a report on this classifier, run `retilid report` on that folder.")
 
 
@@ -154,12 +193,15 @@ def predict(
     if out and out.suffix.lower() != ".csv":
         raise RetilidError(f"--out must name a .csv file, not {out}.")
 
-    from retilid import runs, summary
-    from retilid.files import as_csv, write_csv
+    with _loading():
+        from retilid import runs, summary
+        from retilid.files import as_csv, write_csv
+
+        model = runs.Run.open(folder, device)
+        _ = model.classifier
 
     if out and out.name in runs.TABLES and (out.parent / runs.CONFIG).exists():
         raise RetilidError(f"{out} belongs to a run. Give --out another name.")
-    model = runs.Run.open(folder, device)
     table = model.predict(paths, by)
     if out:
         write_csv(table, out)

@@ -8,11 +8,19 @@ from os import PathLike
 from typing import Any, Literal, get_args
 
 from retilid.errors import RetilidError, check_choice
-from retilid.recipes import METHODS, VITS, recipe
+from retilid.recipes import IMAGENET_TAGS, METHODS, VITS, recipe
 
 Form = Literal["rms", "mean_abs", "direct"]
 EncoderName = Literal[
-    "tiny", "resnet18", "resnet50", "seresnet50", "vit_micro", "vit_tiny", "vit_small", "vit_base"
+    "tiny",
+    "regnety_002",
+    "resnet18",
+    "resnet50",
+    "seresnet50",
+    "vit_micro",
+    "vit_tiny",
+    "vit_small",
+    "vit_base",
 ]
 PAPER_SEEDS = (1228, 1328, 1428)
 
@@ -25,12 +33,12 @@ class Config:
     height: int = 96
     width: int = 224
     flatten: bool = True
-    centre_crop: float = 1.0
+    centre_crop: float = 0.875
     test_share: float = 0.2
     drop_leaks: bool = True
     # Model
     method: str = "simclr"
-    encoder: EncoderName = "resnet18"
+    encoder: EncoderName = "regnety_002"
     weights: str = "imagenet"
     projector_width: int = 512
     temperature: float = 0.25
@@ -45,10 +53,10 @@ class Config:
     # Pre-training
     augment: Literal["oct", "simclr"] = "oct"
     crop_scale: float = 0.5
-    epochs: int = 12
-    batch_size: int = 64
+    epochs: int = 6
+    batch_size: int = 32
     optimizer: Literal["adamw", "sgd"] = "adamw"
-    base_lr: float = 1.2e-3
+    base_lr: float = 8e-3
     weight_decay: float = 0.05
     warmup: float = 0.05
     # Evaluation
@@ -56,12 +64,15 @@ class Config:
     evaluation: Literal["quick", "paper"] = "quick"
     finetune_epochs: int = 10
     finetune_steps: int = 300
-    finetune_lr: float = 3e-4
+    finetune_lr: float = 1e-3
+    finetune_augment: Literal["scanners", "oct"] = "scanners"
+    self_training: bool = True
     linear_epochs: int = 100
     # Execution
     seed: int = PAPER_SEEDS[0]
     precision: Literal["auto", "float32"] = "auto"
     device: str = "auto"
+    cuda_graph: bool = False
 
     def __post_init__(self) -> None:
         for name, kind in SETTINGS.items():
@@ -86,7 +97,7 @@ class Config:
             raise RetilidError(
                 f"{self.encoder} has patches of {side}. Make height and width multiples of it."
             )
-        if "resnet" not in self.encoder and self.weights != "random":
+        if self.encoder not in IMAGENET_TAGS and self.weights != "random":
             raise RetilidError(f"The {self.encoder} encoder always starts at random. Set weights=random.")
 
     @property
@@ -101,6 +112,14 @@ class Config:
 
 
 SETTINGS: dict[str, Any] = {field.name: field.type for field in fields(Config)}
+# Settings that the first runs did not record, with the values that those runs stand for.
+LATER = {
+    "lid_delay": 0,
+    "lid_normalize": False,
+    "lid_skip_partner": False,
+    "finetune_augment": "oct",
+    "self_training": True,
+}
 
 _RANGES: list[tuple[str, Any, str]] = [
     ("height width", lambda x: 32 <= x <= 2048, "from 32 to 2048"),
@@ -160,6 +179,8 @@ def _paper(k: int, beta: float, rate: float) -> Config:
         warmup=0.0,
         classifier="linear",
         evaluation="paper",
+        finetune_lr=3e-4,
+        finetune_augment="oct",
         linear_epochs=100,
     )
 
@@ -167,14 +188,15 @@ def _paper(k: int, beta: float, rate: float) -> Config:
 _DEMO = Config(
     height=48,
     width=112,
+    centre_crop=1.0,
     encoder="tiny",
     weights="random",
     projector_width=128,
     epochs=40,
-    batch_size=32,
     base_lr=0.024,
     finetune_epochs=6,
     finetune_lr=2e-3,
+    finetune_augment="oct",
 )
 PRESETS = {
     "demo": _DEMO,

@@ -15,6 +15,14 @@ import pandas as pd
 
 from retilid.errors import RetilidError
 
+FORMULA = r"^([=+\-@\t\r'])"  # how text starts that needs an apostrophe before it in a spreadsheet
+
+Paths = str | Path | Iterable[str | Path]
+
+
+def as_paths(paths: Paths) -> list[Path]:
+    return [Path(path).expanduser() for path in ([paths] if isinstance(paths, str | Path) else paths)]
+
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
@@ -69,7 +77,7 @@ def write_array(array: np.ndarray, path: Path) -> None:
 
 def as_csv(table: pd.DataFrame) -> str:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe, which `read_csv` removes."""
-    return table.replace(r"^([=+\-@\t\r'])", r"'\1", regex=True).to_csv(index=False, lineterminator="\n")
+    return table.replace(FORMULA, r"'\1", regex=True).to_csv(index=False, lineterminator="\n")
 
 
 def write_csv(table: pd.DataFrame, path: Path) -> None:

@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 
 from retilid import records, runs
-from retilid.analysis.classifiers import Task, calibrated, cross_validate
+from retilid.analysis.classifiers import DELIVERED, Task, calibrated, cross_validate
 from retilid.analysis.evaluation import score
 from retilid.analysis.metrics import Scorer
 from retilid.analysis.predictions import classify, tabulate
@@ -19,7 +19,7 @@ from retilid.data.groups import find_groups
 from retilid.data.scans import Scans, digest
 from retilid.data.splits import assign_splits, check_split
 from retilid.errors import RetilidError
-from retilid.files import remove, write_csv, write_json
+from retilid.files import Paths, remove, write_csv, write_json
 from retilid.runs import Run
 from retilid.training.checkpoints import save_tensors
 
@@ -40,10 +40,10 @@ def check_classes(split: pd.DataFrame) -> None:
         )
 
 
-def fit(run: Run | str | Path, labels: str | Path | None = None, data: str | Path | None = None) -> Run:
+def fit(run: Run | str | Path, labels: Paths | None = None, data: str | Path | None = None) -> Run:
     """Train a run's classifier anew from its pre-trained encoder, and return the run as it then is.
 
-    `labels` is a table that becomes the whole set of labels; without it, the run's own are used again.
+    `labels` is a table, or a list of them: the whole set of labels. Without it, the run's own are used again.
     `data` says where the scans are, if they have moved. Until all is done, the old classifier stands.
     """
     run = run if isinstance(run, Run) else Run.open(run)
@@ -60,7 +60,7 @@ def fit(run: Run | str | Path, labels: str | Path | None = None, data: str | Pat
     return Run.open(run.folder, run.config.device)
 
 
-def _relabel(run: Run, scans: Scans, split: pd.DataFrame, labels: str | Path) -> pd.DataFrame:
+def _relabel(run: Run, scans: Scans, split: pd.DataFrame, labels: Paths) -> pd.DataFrame:
     """The run's `split` under a new table.
 
     A table that holds no scan out leaves the test set of pre-training, and one that names no patient leaves
@@ -116,6 +116,8 @@ def _train_and_score(task: Task) -> Iterator[dict[str, Any]]:
     save_tensors(classifier.state_dict(), task.work / runs.CLASSIFIER)
     if familiar:
         save_tensors({k: torch.tensor(v) for k, v in asdict(familiar).items()}, task.work / runs.FAMILIAR)
+    taught = np.unique(task.examples(DELIVERED, task.training, task.config)[0])
+    yield {"guessed_labels": len(taught) - len(task.train)}
     yield {"calibration": {"temperature": temperature, "scans": len(held_out.rows)}}
 
     def predict(rows: np.ndarray) -> pd.DataFrame:

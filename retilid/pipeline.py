@@ -75,7 +75,7 @@ def _check_task(split: pd.DataFrame, config: Config) -> None:
 def _train(run: Run, objective: Pretraining, images: np.ndarray, on_epoch: OnEpoch = None) -> History:
     rows = np.flatnonzero(run.split["pretraining"] == "train")
     feed = Feed(images, rows, pick_device(run.config.device))
-    return train(objective, feed, pretraining_recipe(run.config), run.folder / CHECKPOINT, on_epoch)
+    return train(objective, feed, pretraining_recipe(objective.config), run.folder / CHECKPOINT, on_epoch)
 
 
 def _lead(

@@ -29,7 +29,19 @@ VITS = {  # patch side, width, depth, heads
     "vit_small": (16, 384, 12, 6),
     "vit_base": (16, 768, 12, 12),
 }
-VIT_FOR = {"tiny": "vit_micro", "resnet18": "vit_tiny", "resnet50": "vit_base", "seresnet50": "vit_base"}
+IMAGENET_TAGS = {
+    "regnety_002": "pycls_in1k",
+    "resnet18": "tv_in1k",
+    "resnet50": "tv_in1k",
+    "seresnet50": "a1_in1k",
+}
+VIT_FOR = {
+    "tiny": "vit_micro",
+    "regnety_002": "vit_tiny",
+    "resnet18": "vit_tiny",
+    "resnet50": "vit_base",
+    "seresnet50": "vit_base",
+}
 SGD_TO_ADAMW = 0.08  # the ratio of their usual rates
 
 

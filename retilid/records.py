@@ -12,7 +12,7 @@ import pandas as pd
 from filelock import FileLock, Timeout
 
 from retilid import __version__, runs
-from retilid.config import Config
+from retilid.config import LATER, Config
 from retilid.data.scans import Scans
 from retilid.errors import RetilidError
 from retilid.files import remove_partials, write_csv, write_json
@@ -23,7 +23,7 @@ SPLIT_COLUMNS = ["file", "slice", "label", "patient", "split", "group", "leak", 
 
 
 def identity(config: Config) -> dict[str, Any]:
-    return {name: value for name, value in asdict(config).items() if name != "device"}
+    return {name: value for name, value in asdict(config).items() if name not in ("device", "cuda_graph")}
 
 
 def aligned(scans: Scans, out: str | Path | None) -> Scans:
@@ -34,8 +34,8 @@ def aligned(scans: Scans, out: str | Path | None) -> Scans:
 
 
 def run_name(scans: Scans, config: Config) -> str:
-    """After the data and the settings. Options of the LID term count only when they are in use."""
-    settings = {name: x for name, x in identity(config).items() if x or not name.startswith("lid_")}
+    """After the data and the settings. Later settings count only if changed, so that old runs are found."""
+    settings = {name: x for name, x in identity(config).items() if x != LATER.get(name)}
     key = (scans.fingerprint, settings, *filter(None, [scans.labelling]))
     digest = hashlib.sha256(repr(key).encode()).hexdigest()[:8]
     return f"{scans.name}-{config.method}-{config.encoder}-{digest}"

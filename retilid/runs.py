@@ -1,7 +1,7 @@
 """A run folder: what it holds, and its models applied to new scans."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,7 +18,7 @@ from retilid.analysis.familiarity import Familiar
 from retilid.analysis.feature_space import survey
 from retilid.analysis.gradcam import Explanation, explain
 from retilid.analysis.predictions import POOLS, classify, pool
-from retilid.config import Config
+from retilid.config import LATER, Config
 from retilid.data.catalogue import check_readable, identify
 from retilid.data.formats import read_scan
 from retilid.data.images import new_scans
@@ -26,11 +26,11 @@ from retilid.data.layouts import list_scans
 from retilid.data.scans import Scans, load_scans
 from retilid.errors import RetilidError, check_choice
 from retilid.export import export_classifier, export_encoder
-from retilid.files import read_csv, write_csv
+from retilid.files import Paths, read_csv, write_csv
 from retilid.methods.encoders import Classifier, Encoder
 from retilid.training.feed import infer
 
-FORMAT = 2
+FORMAT = 3
 CONFIG, SPLIT, HISTORY, METRICS = "config.json", "split.csv", "history.csv", "metrics.json"
 ENCODER, CLASSIFIER, FAMILIAR = "encoder.safetensors", "classifier.safetensors", "familiar.safetensors"
 PREDICTIONS, CV_PREDICTIONS = "test_predictions.csv", "cv_predictions.csv"
@@ -42,7 +42,6 @@ FEATURES, FEATURE_SPACE, NOTEBOOKS, REPORT = (
 )
 TABLES = (SPLIT, HISTORY, PREDICTIONS, CV_PREDICTIONS, FEATURE_SPACE)
 
-Paths = str | Path | Iterable[str | Path]
 Model = TypeVar("Model", bound=nn.Module)
 
 
@@ -64,7 +63,7 @@ class Run:
             raise RetilidError(f"{folder} is not a run folder. Give one that `retilid run` made.") from error
         if version not in range(1, FORMAT + 1):
             raise RetilidError(f"{folder} has run format {version}, newer than {FORMAT}. Upgrade RetiLID.")
-        return cls(folder, Config(**settings, device=device), data)
+        return cls(folder, Config(**LATER | settings, device=device), data)
 
     def __repr__(self) -> str:
         return f"Run({str(self.folder)!r})"

@@ -119,6 +119,14 @@ def _score_cautions(run: Run) -> Iterator[str]:
         yield f"{sum(flags.values()):,} test scans are flagged ({_tally(flags)}), and count in the score."
     if metrics.get("calibration", {}).get("scans") == 0:
         yield "No training patient could be held out, so the probabilities are not calibrated."
+    if count := metrics.get("guessed_labels"):
+        given = int((run.split["split"].eq("train") & run.split["label"].ne("")).sum())
+        yield (
+            f"The classifier learnt from {given:,} labels, and from {count:,} more that it guessed itself. "
+            "A disease that has no label yet is taken for one that has."
+        )
+        if metrics["accuracy"] is None:
+            yield "The estimate holds for new scans only if the labelled ones were drawn at random."
     if count := metrics.get("conflicting_labels"):
         yield f"{count:,} scans are copies of each other with different labels. `retilid inspect` names them."
     if (size := metrics.get("size_predicts_label")) and size["predicts"]:

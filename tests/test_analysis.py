@@ -80,7 +80,8 @@ def test_label_budgets_keep_every_class():
 
 
 @pytest.mark.parametrize(
-    ("name", "height", "layer"), [("tiny", 48, "4"), ("resnet18", 96, "layer3"), ("resnet18", 224, "layer4")]
+    ("name", "height", "layer"),
+    [("tiny", 48, "4"), ("regnety_002", 96, "s3"), ("resnet18", 96, "layer3"), ("resnet18", 224, "layer4")],
 )
 def test_gradcam_on_a_frozen_encoder_agrees_with_pytorch_grad_cam(name, height, layer):
     torch.manual_seed(0)

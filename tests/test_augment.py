@@ -100,6 +100,21 @@ def test_rotation_is_in_true_degrees_on_a_wide_band(rng):
     assert kstest(slope.asin().rad2deg(), "uniform", (-10, 20)).pvalue > 0.002
 
 
+def test_speckle_grows_with_brightness_and_spares_a_third_of_the_views(rng):
+    x = torch.tensor([0.15, 0.45]).repeat_interleave(30).expand(N, 1, 30, 60)
+    dark, bright = (part.std((1, 2, 3)) for part in (augment.speckle(x, 0.1, rng) - x).chunk(2, 3))
+    assert (bright == 0).float().mean() == pytest.approx(1 / 3, abs=0.05)
+    assert bright.mean() / dark.mean() == pytest.approx(2, rel=0.05)
+    assert bright.max() / 0.6 == pytest.approx(0.1, rel=0.3)
+
+
+def test_curl_moves_the_sides_of_half_the_views_and_never_the_fovea(rng):
+    ramp = torch.linspace(0, 1, 40)[:, None].expand(N, 1, 40, 101)
+    moved = (augment.curl(ramp, rng) - ramp)[:, 0, 20].abs()
+    assert moved[:, 50].max() < 1e-5 and moved[:, 0].mean() > 5 * moved[:, 25].mean() > 0
+    assert (moved[:, 0] > 1e-5).float().mean() == pytest.approx(0.5, abs=0.05)
+
+
 def test_plain_views_take_the_papers_centre_crop():
     scans = torch.randint(256, (2, 256, 256), dtype=torch.uint8)
     expected = v2.CenterCrop(224)(scans[:, None] / 255)

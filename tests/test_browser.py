@@ -56,10 +56,14 @@ def run_all(page, address):
     page.evaluate("void window.jupyterapp.commands.execute('notebook:run-all-cells')")
 
 
-def test_a_slider_and_a_click_redraw_their_figures(run, tmp_path):
+def test_a_slider_and_a_click_redraw_their_figures_and_a_label_is_saved(run, tmp_path):
     copy = shutil.copytree(run.folder, tmp_path / "run")
     opening = f"import retilid\nfrom retilid.course import explorers\nrun = retilid.Run.open({str(copy)!r})"
     cells = [opening, "explorers.manifold()", "explorers.atlas(run, run.scans())"]
+    cells.append(
+        "from retilid.course.labeller import Labeller\nLabeller(run.scans(), 't.csv', ['wet', 'dry'])"
+    )
+    (tmp_path / "t.csv").write_text("file,label\nCNV-1-1.png,\nDME-2-1.png,\n")
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
     notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
     nbformat.write(notebook, tmp_path / "both.ipynb")
@@ -78,3 +82,7 @@ def test_a_slider_and_a_click_redraw_their_figures(run, tmp_path):
         page.mouse.click(x, y)
         page.locator(".gtitle", has_text=hovered).wait_for()
         assert hovered != "CNV/CNV-1-1.png" and page.locator(".imagelayer image").count() == 6
+
+        page.get_by_role("button", name="dry").click()
+        page.get_by_text("Scan 2 of 2").wait_for()
+        assert "CNV-1-1.png,dry" in (tmp_path / "t.csv").read_text()

@@ -83,6 +83,23 @@ def test_every_method_trains_alike(scans, quick, tmp_path, method):
 
 
 @needs_gpu
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
+def test_a_cuda_graph_trains_as_plain_steps_do(scans, quick, tmp_path, optimizer):
+    settings = {
+        "epochs": 4,
+        "queue_size": 64,
+        "optimizer": optimizer,
+        "device": "cuda",
+        "precision": "float32",
+    }
+    plain, replayed = (
+        retilid.pretrain(scans, quick(cuda_graph=on, **settings), tmp_path / str(on), evaluate=False).history
+        for on in (False, True)
+    )
+    np.testing.assert_allclose(replayed[["ssl_loss", "lid"]], plain[["ssl_loss", "lid"]], rtol=0.1)
+
+
+@needs_gpu
 @pytest.mark.parametrize("resident", [True, False])
 @pytest.mark.parametrize("settings", [{}, {"augment": "simclr", "optimizer": "sgd", "queue_size": 64}])
 def test_steps_never_wait_for_the_gpu(scans, quick, settings, resident):
@@ -96,6 +113,7 @@ def test_steps_never_wait_for_the_gpu(scans, quick, settings, resident):
         for batch, positions in feed.batches(np.arange(64).reshape(4, 16)):
             objective(batch, positions, rng)["loss"].backward()
             optimizer.step()
+            objective.observe()
             torch.cuda.set_sync_debug_mode("error")  # the first step may wait, while it sets things up
     finally:
         torch.cuda.set_sync_debug_mode("default")

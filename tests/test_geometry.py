@@ -80,6 +80,18 @@ def test_tight_clusters_in_float32_keep_their_neighbours():
     np.testing.assert_allclose(retilid.lid(points.astype(np.float32), 8), expected)
 
 
+@pytest.mark.parametrize("spread", [1e-1, 1e-2, 1e-3])
+@pytest.mark.parametrize("size", [1e-30, 1, 1e30])
+def test_neighbours_that_float32_cannot_rank_are_still_exact(spread, size):
+    rng = np.random.default_rng(0)
+    shell = 1 + 1e-7 * rng.random((200, 1))  # around row 0, all but equally far
+    shell = spread * 30 * shell * manifolds.sphere(200, 19)
+    clusters = np.repeat(rng.normal(size=(3, 20)), 301, 0) + spread * rng.normal(size=(903, 20))
+    points = size * np.concatenate([np.full((1, 20), 3), 3 + shell, clusters])
+    found = neighbours.exact_distances(torch.tensor(points), 8)
+    np.testing.assert_allclose(found, np.sort(cdist(points, points), 1)[:, 1:9], rtol=2e-9)
+
+
 def test_blocks_are_exact_and_bounded(monkeypatch):
     class Largest(TorchDispatchMode):
         elements = 0
@@ -91,6 +103,7 @@ def test_blocks_are_exact_and_bounded(monkeypatch):
 
     monkeypatch.setattr(neighbours, "BLOCK_ELEMENTS", 1000)
     points = np.random.default_rng(0).normal(size=(1500, 12))
+    points[::2] += 1e4  # too far apart for a shortlist in float32
     with Largest() as largest:
         lids = retilid.lid(points, 5, "moments")
     r = np.sort(cdist(points, points), 1)[:, 1:6]

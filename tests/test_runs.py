@@ -137,7 +137,7 @@ def test_a_newer_format_is_refused(run, tmp_path):
         Run.open(tmp_path)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_saved_run_still_opens_whole(version):
     """Never remake these fixtures: they stand for the run folders that users already have."""
     saved = Path(__file__).parent / f"format-{version}"

@@ -99,7 +99,7 @@ def test_a_step_never_reads_a_value_back(quick, settings):
             seen.add(function.__name__.split(".")[0])
             return function(*args, **kwargs or {})
 
-    seen, config = set(), quick(queue_size=16, **settings)
+    seen, config = set(), quick(queue_size=16, finetune_augment="scanners", **settings)
     scans, positions = torch.randint(256, (16, 55, 128), dtype=torch.uint8), torch.arange(16)
     pretraining = Pretraining(config)
     pretraining.clock = loop.Clock(2)  # LFR's first step chooses its targets
@@ -133,10 +133,13 @@ def test_balancing_removes_the_class_prior(quick, balanced, expected):
     assert classifier.train()(views).softmax(1)[:, 1].mean().item() == pytest.approx(expected, abs=0.08)
 
 
-def test_local_colour_weights_load_into_one_channel(tmp_path):
-    colour = timm.create_model("resnet18").eval()
+@pytest.mark.parametrize("name", ["regnety_002", "resnet18"])
+def test_local_colour_weights_load_into_one_channel(tmp_path, name):
+    colour = timm.create_model(name).eval()
     save_file(colour.state_dict(), tmp_path / "w.safetensors")
-    encoder = starting_encoder(retilid.preset("fast", weights=tmp_path / "w.safetensors")).eval()
+    encoder = starting_encoder(
+        retilid.preset("fast", encoder=name, weights=tmp_path / "w.safetensors")
+    ).eval()
     views = torch.rand(1, 1, 64, 64)
     expected = colour.forward_features(((views - 0.449) / 0.226).expand(1, 3, 64, 64)).mean((2, 3))
     torch.testing.assert_close(encoder(views), expected, rtol=1e-3, atol=1e-5)
@@ -145,7 +148,7 @@ def test_local_colour_weights_load_into_one_channel(tmp_path):
 
 
 def test_incomplete_weights_are_refused(tmp_path):
-    save_file({"conv1.weight": torch.ones(64, 3, 7, 7)}, tmp_path / "w.safetensors")
+    save_file({"stem.conv.weight": torch.ones(32, 3, 3, 3)}, tmp_path / "w.safetensors")
     with pytest.raises(RetilidError, match="does not hold timm weights"):
         starting_encoder(retilid.preset("fast", weights=tmp_path / "w.safetensors"))
 

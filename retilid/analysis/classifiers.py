@@ -8,10 +8,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
+from scipy.special import softmax
 
 from retilid.analysis.calibration import fit_temperature
 from retilid.analysis.familiarity import Familiar
 from retilid.analysis.probes import fit_probe
+from retilid.analysis.spreading import spread, surest
 from retilid.config import Config
 from retilid.data.splits import FOLDS, assign_folds
 from retilid.devices import pick_device
@@ -20,8 +22,10 @@ from retilid.methods.encoders import Classifier, Encoder
 from retilid.training.feed import Feed, infer
 from retilid.training.supervised import train_classifier
 
+DELIVERED = "all labels"  # the name of the classifier that a run keeps
 ENOUGH = 300  # held-out scans to fit one temperature
-MOST_SCANS = 2000  # enough to describe where the training scans lie
+MOST_SCANS = 2000  # enough to describe where the training scans lie, and to guess labels for
+GUESSES_A_LABEL = 3  # given labels are repeated until they make a quarter of what is trained on
 
 
 @dataclass
@@ -42,6 +46,7 @@ class Task:
     def __post_init__(self) -> None:
         self.labels = pd.Index(self.classes).get_indexer(self.split["label"])  # -1 where there is none
         self.groups = self.split["group"].to_numpy()
+        self.training = np.flatnonzero(self.split["split"] == "train")  # with a label or without
         self.train, self.val, self.test = (
             np.flatnonzero((self.split["split"] == name) & (self.labels >= 0))
             for name in ("train", "val", "test")
@@ -49,15 +54,38 @@ class Task:
 
     def fit(self, name: str, rows: np.ndarray, config: Config, balanced: bool = True) -> Classifier:
         """A classifier by the protocol and seed of `config`, which resumes any earlier one of this name."""
+        rows, labels = self.examples(name, rows, config)
         if config.classifier == "probe":
-            weight, bias = fit_probe(self.features["pretrained"][rows], self.labels[rows])
+            weight, bias = fit_probe(self.features["pretrained"][rows], labels)
             classifier = Classifier(self.encoder, len(self.classes))
             classifier.head.load_state_dict({"weight": torch.tensor(weight), "bias": torch.tensor(bias)})
             return classifier
         feed = Feed(self.images, rows, pick_device(config.device))
-        return train_classifier(
-            self.encoder, feed, self.labels[rows], config, balanced, self._checkpoint(name)
-        )
+        return train_classifier(self.encoder, feed, labels, config, balanced, self._checkpoint(name))
+
+    def examples(self, name: str, rows: np.ndarray, config: Config) -> tuple[np.ndarray, np.ndarray]:
+        """The rows to train on, and their classes: the labelled ones, and any guesses of self-training."""
+        given, free = rows[self.labels[rows] >= 0], rows[self.labels[rows] < 0]
+        free = _sample(free[self.split["flag"].to_numpy()[free] == ""])
+        if not (config.self_training and config.classifier == "finetune" and len(free) > len(given)):
+            return given, self.labels[given]
+        pool = np.concatenate([given, free])
+        labels = self.once(teacher := f"guesses for {name}", partial(self._guess, teacher, pool, config))
+        guessed = np.flatnonzero(labels[len(given) :] >= 0) + len(given)
+        repeats = max(round(len(guessed) / GUESSES_A_LABEL / len(given)), 1)
+        chosen = np.concatenate([np.arange(len(given)).repeat(repeats), guessed])
+        return pool[chosen], labels[chosen]
+
+    def _guess(self, name: str, pool: np.ndarray, config: Config) -> np.ndarray:
+        """Three votes: a network tuned briefly on the labels, and their spread in its features and in the
+        pre-trained ones. The last is best after good pre-training, and alone would mislead after poor.
+        """
+        labels = self.labels[pool]
+        brief = replace(config, finetune_steps=config.finetune_steps // 3, finetune_augment="oct")
+        teacher = self.fit(name, pool[labels >= 0], brief)
+        tuned = infer(teacher.encoder, self.images, pool, config)
+        spreads = spread(tuned, labels) + spread(self.features["pretrained"][pool], labels)
+        return surest(softmax(teacher.from_features(tuned), 1) + spreads, labels)
 
     def once(self, name: str, work_out: Callable[[], np.ndarray]) -> np.ndarray:
         """What the classifier of this name was fitted to find. That is kept, and its checkpoint is not."""
@@ -92,7 +120,7 @@ class HeldOut:
 
 def cross_validate(task: Task) -> HeldOut:
     """Fold after fold, until there is enough to calibrate on. Without a test set, every fold is needed."""
-    training = np.flatnonzero(task.split["split"] == "train")
+    training = task.training
     of_group = np.arange(task.groups.max() + 1) % FOLDS  # for the groups that have no label
     of_group[task.groups[task.train]] = assign_folds(task.labels[task.train], task.groups[task.train])
     folds = of_group[task.groups]
@@ -116,9 +144,9 @@ def cross_validate(task: Task) -> HeldOut:
 
 def _try_fold(task: Task, name: str, kept: np.ndarray, held_out: np.ndarray) -> np.ndarray:
     """The held-out scans' logits, and in one more column their distance from the kept ones."""
-    labelled = kept[task.labels[kept] >= 0]
-    steps = task.config.finetune_steps * len(labelled) // len(task.train)  # as many epochs as on all of them
-    classifier = task.fit(name, labelled, replace(task.config, finetune_steps=steps))
+    labelled = np.count_nonzero(task.labels[kept] >= 0)
+    steps = task.config.finetune_steps * labelled // len(task.train)  # as many epochs as on all of them
+    classifier = task.fit(name, kept, replace(task.config, finetune_steps=steps))
     features = infer(classifier.encoder, task.images, held_out, task.config)
     return np.column_stack(
         [classifier.from_features(features), task.familiar(classifier, kept).distance(features)]
@@ -129,11 +157,11 @@ def calibrated(task: Task, held_out: HeldOut) -> tuple[Classifier, float, Famili
     """The classifier on every training label, the temperature that its last layer was divided by, and the
     region that it knows. With nothing held out, there is no telling either.
     """
-    classifier = task.fit("all labels", task.train, task.config)
+    classifier = task.fit(DELIVERED, task.training, task.config)
     if not len(held_out.rows):
         return classifier, 1.0, None
     temperature = fit_temperature(held_out.logits, task.labels[held_out.rows])
     for parameter in classifier.head.parameters():
         parameter.data /= temperature
-    familiar = task.familiar(classifier, np.flatnonzero(task.split["split"] == "train"))
+    familiar = task.familiar(classifier, task.training)
     return classifier, temperature, familiar.holding(held_out.distances)

@@ -76,19 +76,32 @@ def _scans_of(row: dict[str, str], finder: Finder, slices: list[str]) -> tuple[i
     return tuple(scans)
 
 
-def apply_labels(table: pd.DataFrame, path: Path, classes: Iterable[str] = ()) -> pd.DataFrame:
-    """`table` with the file's labels and no others, and with its patients and splits where it gives them.
+def rows_of(table: pd.DataFrame, given: pd.DataFrame) -> list[int]:
+    """For each row of a label table, the row in `table` of the one scan that it names."""
+    finder, slices, rows = Finder(table["file"]), table["slice"].tolist(), []
+    for number, row in given.to_dict("index").items():
+        if len(scans := _scans_of(row, finder, slices)) > 1:
+            raise RetilidError(
+                f"Row {number} stands for {len(scans)} scans. Give each its own row and slice."
+            )
+        rows += scans
+    return rows
+
+
+def apply_labels(table: pd.DataFrame, paths: list[Path], classes: Iterable[str] = ()) -> pd.DataFrame:
+    """`table` with the files' labels and no others, and with their patients and splits where they give them.
 
     Labels take the spelling of the known `classes`. A slice's row overrides its volume's.
     """
     files, slices = table["file"].tolist(), table["slice"].tolist()
-    given, finder = read_table(path), Finder(files)
+    given = pd.concat([read_table(path).add_suffix(f" of {path}" * (len(paths) > 1), 0) for path in paths])
+    finder = Finder(files)
     for column, spellings in (("label", classes), ("patient", ())):
         given[column] = one_spelling(given[column], spellings).mask(
             given[column].str.lower().isin(NOTHING[column]), ""
         )
-    outside: dict[tuple[int, ...], tuple[str, int]] = {}  # scans: (path from another computer, row)
-    claims: dict[tuple[tuple[int, ...], str], tuple[str, int]] = {}  # (scans, column): (value, row)
+    outside: dict[tuple[int, ...], tuple[str, str]] = {}  # scans: (path from another computer, row)
+    claims: dict[tuple[tuple[int, ...], str], tuple[str, str]] = {}  # (scans, column): (value, row)
     faults = []
     for number, row in given.to_dict("index").items():
         try:
@@ -108,7 +121,10 @@ def apply_labels(table: pd.DataFrame, path: Path, classes: Iterable[str] = ()) -
             faults.append(f"Row {number}: {str(error).rstrip('.')}.".replace("?.", "?"))
     if faults:
         more = f" And {len(faults) - MOST_NAMED:,} more." * (len(faults) > MOST_NAMED)
-        raise RetilidError(f"Correct {len(faults):,} row(s) of {path}. {' '.join(faults[:MOST_NAMED])}{more}")
+        named = " and ".join(map(str, paths))
+        raise RetilidError(
+            f"Correct {len(faults):,} row(s) of {named}. {' '.join(faults[:MOST_NAMED])}{more}"
+        )
 
     columns = {
         "label": [""] * len(table),

@@ -12,6 +12,7 @@ import pandas as pd
 
 from retilid.data.formats import READERS, is_scan
 from retilid.errors import RetilidError
+from retilid.files import Paths, as_paths
 
 SPLITS = {
     **dict.fromkeys(["train", "training"], "train"),
@@ -54,11 +55,10 @@ def _check_names(files: list[str]) -> list[str]:
     return files
 
 
-def list_scans(paths: str | Path | Iterable[str | Path]) -> list[Path]:
+def list_scans(paths: Paths) -> list[Path]:
     """The files that one or more paths stand for, in the order given: a folder means the scans under it."""
     files = []
-    for given in [paths] if isinstance(paths, str | Path) else paths:
-        path = Path(given).expanduser()
+    for path in as_paths(paths):
         if not path.exists():
             raise RetilidError(f"{path} does not exist. Check the path.")
         _check_names([str(path)])

@@ -18,6 +18,7 @@ from retilid.data.labels import apply_labels
 from retilid.data.layouts import find_files, places
 from retilid.data.splits import assign_splits, check_split
 from retilid.errors import RetilidError
+from retilid.files import Paths, as_paths
 
 
 def digest(table: pd.DataFrame) -> str:
@@ -74,9 +75,9 @@ class Scans:
         """Changes with what a label table says, and not with how it was saved. None without a table."""
         return digest(self.table[["label", "patient", "split"]]) if self.from_table else None
 
-    def labelled(self, labels: str | Path) -> "Scans":
-        """The same scans with the labels of a CSV or xlsx table, and no others."""
-        table = apply_labels(self.table, Path(labels).expanduser(), self.classes)
+    def labelled(self, labels: Paths) -> "Scans":
+        """The same scans with the labels of one or more CSV or xlsx tables, and no others."""
+        table = apply_labels(self.table, list(dict.fromkeys(as_paths(labels))), self.classes)
         return replace(self, table=table.assign(group=find_groups(table)), from_table=True)
 
     def in_order(self, files: pd.Series) -> "Scans":
@@ -116,10 +117,10 @@ def _locate(data: str | Path | None) -> tuple[str, str | None, Path]:
     return path.name, str(path), path
 
 
-def load_scans(folder: str | Path | None = None, labels: str | Path | None = None) -> Scans:
+def load_scans(folder: str | Path | None = None, labels: Paths | None = None) -> Scans:
     """The scans under a folder or of a named public set, or without one the built-in, simulated phantoms.
 
-    `labels` is a CSV or xlsx table, which replaces the labels that the folders give.
+    `labels` is a CSV or xlsx table, or a list of them, and replaces the labels that the folders give.
     """
     name, source, folder = _locate(folder)
     files = find_files(folder)

@@ -9,6 +9,7 @@ from pathlib import Path
 import pandas as pd
 
 from retilid.errors import RetilidError
+from retilid.files import FORMULA, write_text
 
 HEADINGS = {  # each column's names, best first; "file_name", "disease" and "patient_id" are OCTDL's
     "file": ["file", "filename", "filepath", "path", "image", "imagename"],
@@ -17,6 +18,7 @@ HEADINGS = {  # each column's names, best first; "file_name", "disease" and "pat
     "patient": ["patient", "patientid", "subject", "subjectid"],
     "split": ["split"],
 }
+SEPARATORS = {repr(mark): mark for mark in ",;\t|"}
 
 Grid = list[list[str]]
 
@@ -28,7 +30,7 @@ def _csv_grids(path: Path) -> dict[str, Grid]:
     text = from_bytes(path.read_bytes(), threshold=1, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
     if text is None:
         raise RetilidError(f"{path} is not text. Save the table as CSV UTF-8 or as .xlsx.")
-    return {repr(mark): _parse(str(text), mark) for mark in ",;\t|"}
+    return {name: _parse(str(text), mark) for name, mark in SEPARATORS.items()}
 
 
 def _parse(text: str, mark: str) -> Grid:
@@ -69,8 +71,8 @@ def _clean(cell: str) -> str:
     return re.sub(r"""^'(?=[=+\-@'])|^="(.*)"$""", r"\1", cell.strip().strip("\u200b\ufeff"))
 
 
-def read_table(path: Path) -> pd.DataFrame:
-    """Columns file, label, slice, patient and split as text, indexed by row number in the spreadsheet."""
+def _find_table(path: Path) -> tuple[str, Grid, int]:
+    """The separator or sheet that holds the label table, all its cells, and the place of its header."""
     if not path.is_file():
         raise RetilidError(f"There is no label table {path}. Check the path.")
     try:
@@ -90,11 +92,17 @@ def read_table(path: Path) -> pd.DataFrame:
     if len(tables) > 1:
         raise RetilidError(f"{path} has a label table in {' and in '.join(tables)}. Keep one.")
     ((name, start),) = tables.items()
-    header, rows = grids[name][start], {}
+    return name, grids[name], start
+
+
+def read_table(path: Path) -> pd.DataFrame:
+    """Columns file, label, slice, patient and split as text, indexed by row number in the spreadsheet."""
+    _, grid, start = _find_table(path)
+    header, rows = grid[start], {}
     columns = _columns(header)
     if twice := [column for column, at in columns.items() if len(at) > 1]:
         raise RetilidError(f"{path}, row {start + 1}: two columns are named {twice[0]}. Keep one.")
-    for number, row in enumerate(grids[name][start + 1 :], start + 2):
+    for number, row in enumerate(grid[start + 1 :], start + 2):
         cells = {column: _clean(row[at]) if at < len(row) else "" for column, (at,) in columns.items()}
         if "".join(row[len(header) :]).strip():
             raise RetilidError(f"{path}, row {number}: it has more cells than the header. Check its quotes.")
@@ -105,3 +113,18 @@ def read_table(path: Path) -> pd.DataFrame:
     if not rows:
         raise RetilidError(f"{path} has no rows under its header. Add a row for each labelled scan.")
     return pd.DataFrame(list(rows.values()), list(rows), list(HEADINGS), dtype=object).fillna("").astype(str)
+
+
+def write_label(path: Path, file: str, slice: str, label: str) -> None:
+    """Set the label of one scan in a CSV table as it now stands. Every other cell stays as it is."""
+    rows, (name, grid, start) = read_table(path), _find_table(path)
+    if not len(numbers := rows.index[(rows["file"] == file) & (rows["slice"] == slice)]):
+        raise RetilidError(f"{path} no longer has a row for {file}. Open the table again.")
+    (at,) = _columns(grid[start])["label"]
+    for number in numbers:
+        row = grid[number - 1]
+        row += [""] * (at + 1 - len(row))
+        row[at] = re.sub(FORMULA, r"'\1", label)
+    text = io.StringIO()
+    csv.writer(text, delimiter=SEPARATORS[name], lineterminator="\n").writerows(grid)
+    write_text(text.getvalue(), path)

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from retilid.geometry.shortlist import CANCELS, shortlisted_distances
+
 BLOCK_ELEMENTS = 2**21  # a block of the distance matrix: 16 MB in float64, and 128 rows at least
 TREE_DIMENSIONS = 8  # up to here a k-d tree beats matrix products
 
@@ -58,9 +60,19 @@ def exact_distances(points: Tensor, k: int) -> Tensor:
 
         found, _ = KDTree(points.numpy()).query(points.numpy(), k + 1, workers=torch.get_num_threads())
         return torch.from_numpy(found[:, 1:])
-    distances = points.new_empty(len(points), k)
-    for block, nearest, squared, scale in _search(points, len(points), k):
+    if not points.is_cpu:
+        return _first_distances(points, len(points), k)
+    distances, sure = map(torch.from_numpy, shortlisted_distances(points.numpy(), k, torch.get_num_threads()))
+    if not sure.all():
+        distances[~sure] = _first_distances(points[sure.argsort(stable=True)], int((~sure).sum()), k)
+    return distances
+
+
+def _first_distances(points: Tensor, queries: int, k: int) -> Tensor:
+    """Those of the first `queries` rows, in float64 throughout."""
+    distances = points.new_empty(queries, k)
+    for block, nearest, squared, scale in _search(points, queries, k):
         distances[block] = squared.sqrt()
-        rows, columns = (squared <= 1e-6 * scale).nonzero().T  # the rest are good to nine digits
+        rows, columns = (squared <= CANCELS * scale).nonzero().T
         distances[block][rows, columns] = _subtract(points[block][rows], points[nearest[rows, columns]])
     return distances.sort(1).values

@@ -55,13 +55,14 @@ class LIDRegularizer(nn.Module):
         y = features.to(torch.promote_types(features.dtype, torch.float32))
         y = nn.functional.normalize(y) if self.normalize else y
         queue = self.queue.to(y)
+        r = training_distances(y, self.k, queue, self.skip_partner) if self.k <= others + len(queue) else None
         if self.training and self.queue_size:
-            self.queue = torch.cat([y.detach(), queue])[: self.queue_size]
-        if self.k > others + len(queue):
+            rows = torch.cat([y.detach(), queue])[: self.queue_size]
+            self.queue = queue.copy_(rows) if len(queue) == len(rows) else rows  # in place, for CUDA graphs
+        if r is None:
             self.lids = y.new_empty(0)
             return y.abs().sum() * 0
 
-        r = training_distances(y, self.k, queue, self.skip_partner)
         lids = moments(r, floor=1e-6 * r[:, -1].detach() + 1e-12)  # a collapsed batch reads as LID 1
         self.lids = lids.detach()
         if self.form == "rms":  # unlike sqrt, a norm has a finite gradient at 0
@@ -70,7 +71,7 @@ class LIDRegularizer(nn.Module):
 
     # The queue's shape is unknown until the first batch, so it joins `state_dict` as extra state.
     def get_extra_state(self) -> Tensor:
-        return self.queue
+        return self.queue.clone()
 
     def set_extra_state(self, state: Tensor) -> None:
-        self.queue = state
+        self.queue = state.clone()

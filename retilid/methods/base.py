@@ -23,6 +23,8 @@ class Clock(NamedTuple):
 class Method(nn.Module):
     """`forward(scans, rng, clock)` gives the loss, and the encoder's features for the LID term to act on."""
 
+    replayable = False  # `forward` ignores the clock and changes no Python value, so a CUDA graph can hold it
+
     def __init__(self, encoder: Encoder, config: Config) -> None:
         super().__init__()
         self.encoder, self.config, self.shape = encoder, config, (config.height, config.width)
@@ -48,6 +50,8 @@ def projector(inputs: int, width: int, *last: nn.Module) -> nn.Sequential:
 
 class TwoViews(Method):
     """A method that is only a `loss` on the projections of two views of the whole batch."""
+
+    replayable = True
 
     def __init__(self, encoder: Encoder, config: Config) -> None:
         super().__init__(encoder, config)

@@ -12,10 +12,9 @@ from torch import Tensor, nn
 
 from retilid.config import Config
 from retilid.errors import RetilidError
-from retilid.recipes import METHODS, VITS
+from retilid.recipes import IMAGENET_TAGS, METHODS, VITS
 
 MEAN, STD = 0.449, 0.226  # ImageNet's, averaged over its colours; never fitted to the user's scans
-IMAGENET_TAGS = {"resnet18": "tv_in1k", "resnet50": "tv_in1k", "seresnet50": "a1_in1k"}
 
 
 class Tiny(nn.Sequential):
@@ -104,12 +103,14 @@ class Encoder(nn.Module):
         return self.backbone.norm(x)
 
     def gradcam_layer(self, height: int) -> nn.Module:
-        """The last stage; or a ResNet's one before, if the last has under six rows and so blurs the band."""
+        """The last stage; or a deep network's one before, if the last has too few rows to show the band."""
         if isinstance(self.as_grid, AsGrid):
             return self.as_grid
         if isinstance(self.backbone, Tiny):
             return self.backbone[-1]
-        return self.backbone.get_submodule("layer4" if height >= 6 * 32 else "layer3")
+        return self.backbone.get_submodule(
+            self.backbone.feature_info[-1 if height >= 6 * 32 else -2]["module"]
+        )
 
 
 class Classifier(nn.Module):
@@ -147,8 +148,9 @@ def starting_encoder(config: Config) -> Encoder:
         raise RetilidError(f"weights must be imagenet, random or a file, and there is no file {file}.")
     encoder = Encoder(config)
     try:  # strictly: timm's own loader would leave missing layers random without a word
-        state = {name: value for name, value in load_file(file).items() if not name.startswith("fc.")}
-        state["conv1.weight"] = state["conv1.weight"].sum(1, keepdim=True)  # grey feeds every colour alike
+        first, head = (encoder.backbone.pretrained_cfg[name] for name in ("first_conv", "classifier"))
+        state = {name: value for name, value in load_file(file).items() if not name.startswith(f"{head}.")}
+        state[f"{first}.weight"] = state[f"{first}.weight"].sum(1, keepdim=True)  # grey feeds every colour
         encoder.backbone.load_state_dict(state)
     except (SafetensorError, KeyError, RuntimeError) as error:
         raise RetilidError(f"{file} does not hold timm weights for {config.encoder}. Check both.") from error

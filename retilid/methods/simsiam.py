@@ -15,6 +15,8 @@ def negative_cosine(p: Tensor, z: Tensor) -> Tensor:
 
 
 class SimSiam(Method):
+    replayable = True
+
     def __init__(self, encoder: Encoder, config: Config) -> None:
         super().__init__(encoder, config)
         width, neck = config.projector_width, max(config.projector_width // 4, 2)

@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 
 from retilid import records
-from retilid.config import Config, adapt
+from retilid.config import LATER, Config, adapt
 from retilid.data.scans import Scans, load_scans
 from retilid.errors import RetilidError, check_choice
 from retilid.files import read_csv, write_csv, write_json
@@ -77,7 +77,7 @@ class Study:
         if not runs.is_dir():
             raise RetilidError(f"The runs of {folder} have left {runs}. Repeat its command with --runs.")
         tables = {name: [Arm(**arm) for arm in arms] for name, arms in record["tables"].items()}
-        base = Config(**record["settings"] | {"method": "simclr"})
+        base = Config(**LATER | record["settings"] | {"method": "simclr"})
         method = record["settings"]["method"]
         return cls(folder, runs, scans, record["labels"], base, method, tables, record["seeds"])
 
@@ -120,7 +120,9 @@ class Study:
             return new
         old = _read(self.folder)
         differences = [
-            f"{k}={x}, not {y}" for k, x in old["settings"].items() if x != (y := new["settings"][k])
+            f"{k}={x}, not {y}"
+            for k, x in (LATER | old["settings"]).items()
+            if x != (y := new["settings"][k])
         ]
         if old["scans"] != new["scans"]:
             differences.append("other scans or labels")

@@ -17,6 +17,7 @@ from retilid.errors import RetilidError
 from retilid.methods.base import Clock, SteadyRate
 from retilid.training.checkpoints import Checkpoint, History, Progress
 from retilid.training.feed import Feed, place
+from retilid.training.steps import Replayed, Step
 
 CHECK_EVERY = 50  # steps between looks at the loss; each look makes the host wait for the device
 
@@ -30,6 +31,14 @@ class Objective(nn.Module):
         super().__init__()
         self.clock = Clock()  # the loop sets it before each step
         self.observed: dict[str, Tensor] = {}  # for `summarise_epoch`; the loop checkpoints and empties it
+
+    @property
+    def steady(self) -> bool:
+        """From now on every step is the same operations on the same memory, so that one can be replayed."""
+        return False
+
+    def observe(self) -> None:
+        """Add the last step to `observed`."""
 
     def summarise_epoch(self) -> dict[str, float]:
         """Figures for the history that are too costly to take at every step."""
@@ -47,6 +56,7 @@ class Recipe:
     warmup: float = 0.0  # share of the steps
     seed: int
     remedy: str  # the settings to change if it diverges
+    cuda_graph: bool = False
 
     def steps_per_epoch(self, scans: int) -> int:
         """Batches are all one size, so an epoch leaves out a different remainder each time."""
@@ -76,7 +86,8 @@ def train(
     place(objective, feed.device).train()
     optimizer, rng = recipe.make_optimizer(objective), torch.Generator(feed.device)
     checkpoint = Checkpoint(path, objective, optimizer, rng)
-    progress, model = checkpoint.load(), replicated(objective, feed.device)
+    progress = checkpoint.load()
+    step = _kind_of_step(recipe, feed.device)(replicated(objective, feed.device), optimizer, rng)
     steps = recipe.steps_per_epoch(len(feed))
     batch_size = min(recipe.batch_size, len(feed) - len(feed) % processes())
 
@@ -93,12 +104,9 @@ def train(
 
             for scans, positions in feed.batches(order[progress.step :, own_rows()]):
                 objective.clock = Clock(epoch * steps + progress.step, epoch + progress.step / steps)
-                optimizer.param_groups[0]["lr"] = rate = recipe.rate(objective.clock.steps, steps)
-                terms = model(scans, positions, rng)
-                terms["loss"].backward()
-                optimizer.step()
-                optimizer.zero_grad()
-                progress.totals = {n: progress.totals.get(n, 0) + term.detach() for n, term in terms.items()}
+                terms = step(scans, positions, rate := recipe.rate(objective.clock.steps, steps))
+                objective.observe()
+                progress.totals = {name: progress.totals.get(name, 0) + term for name, term in terms.items()}
                 progress.step, progress.seconds = progress.step + 1, time.perf_counter() - started
                 save = progress.step < steps and checkpoint.due(epoch_ended=False)
                 if save or progress.step % CHECK_EVERY == 0 or progress.step == steps:
@@ -118,6 +126,10 @@ def train(
             if on_epoch:
                 on_epoch(progress.history)
     return progress.history
+
+
+def _kind_of_step(recipe: Recipe, device: torch.device) -> type[Step]:
+    return Replayed if recipe.cuda_graph and device.type == "cuda" and processes() == 1 else Step
 
 
 def _check_finite(progress: Progress, model: nn.Module, recipe: Recipe, path: Path | None) -> None:

@@ -34,12 +34,19 @@ class Pretraining(Objective):
         ssl_loss, y = self.method(scans, rng, self.clock)
         y, beta = gather(y), self.config.beta * (self.clock.epochs >= self.config.lid_delay)
         lid_term = self.regularizer(y if beta else y.detach())  # at beta 0 it only keeps the record
+        self.features = y.detach()
+        return {"ssl_loss": ssl_loss, "lid_term": lid_term, "loss": ssl_loss - beta * lid_term}
 
-        lids, seen = self.regularizer.lids, self.observed
+    @property
+    def steady(self) -> bool:
+        full = len(self.regularizer.queue) == self.config.queue_size
+        return self.method.replayable and full and self.clock.epochs >= self.config.lid_delay
+
+    def observe(self) -> None:
+        y, lids, seen = self.features, self.regularizer.lids, self.observed
         sums = torch.stack([lids.log().sum(), (lids < 1).sum(), torch.ones_like(lids).sum()])
         seen["lid_sums"] = seen.get("lid_sums", 0) + sums
-        seen["recent"] = torch.cat([y.detach(), seen.get("recent", y.new_empty(0))])[:RANK_ROWS]
-        return {"ssl_loss": ssl_loss, "lid_term": lid_term, "loss": ssl_loss - beta * lid_term}
+        seen["recent"] = torch.cat([y, seen.get("recent", y.new_empty(0))])[:RANK_ROWS]
 
     def summarise_epoch(self) -> dict[str, float]:
         mean_log, below_1, _ = self.observed["lid_sums"] / self.observed["lid_sums"][2]
@@ -61,4 +68,5 @@ def pretraining_recipe(config: Config) -> Recipe:
         warmup=config.warmup,
         seed=config.seed,
         remedy="a lower base_lr or beta",
+        cuda_graph=config.cuda_graph,
     )

@@ -17,7 +17,10 @@ from retilid.methods.encoders import Classifier, Encoder
 from retilid.training.feed import Feed
 from retilid.training.loop import Objective, Recipe, train
 
-FINETUNE_POLICY = replace(POLICIES["oct"], crop_scale=0.7)  # a smaller crop could lose the lesion
+FINETUNE_POLICIES = {  # a smaller crop could lose the lesion
+    "oct": replace(POLICIES["oct"], crop_scale=0.7),
+    "scanners": replace(POLICIES["oct"], crop_scale=0.55, curl=True, gamma=0.4, speckle=0.4),
+}
 LINEAR_POLICY = Policy(crop_scale=0.08)  # section 4.2.3, with RandomResizedCrop's default scale
 
 
@@ -40,7 +43,7 @@ class Supervised(Objective):
 
     def forward(self, scans: Tensor, positions: Tensor, rng: Generator) -> dict[str, Tensor]:
         encoder = self.classifier.encoder.train(not self.frozen)  # frozen includes BatchNorm's statistics
-        policy = LINEAR_POLICY if self.frozen else FINETUNE_POLICY
+        policy = LINEAR_POLICY if self.frozen else FINETUNE_POLICIES[self.config.finetune_augment]
         shape = self.config.height, self.config.width
         features = []
         for part in scans.split(128):  # bounds the memory of Table 3's batch of 1,024

@@ -22,10 +22,10 @@ def overlay(scan: np.ndarray, heat: np.ndarray) -> np.ndarray:
     return (scan[..., None] * (1 - 0.5 * heat) + tint * 0.5 * heat).astype(np.uint8)
 
 
-def data_uri(picture: np.ndarray, width: int) -> str:
+def data_uri(picture: np.ndarray, width: int, quality: int = 80) -> str:
     image, buffer = Image.fromarray(picture), io.BytesIO()
     size = (width, max(1, round(width * image.height / image.width)))
-    image.resize(size, Image.Resampling.BICUBIC).save(buffer, "JPEG", quality=80)
+    image.resize(size, Image.Resampling.BICUBIC).save(buffer, "JPEG", quality=quality)
     return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 

@@ -1,0 +1,72 @@
+"""The table of a run's scans that are most worth labelling next."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from retilid import records
+from retilid.analysis.selection import choose
+from retilid.errors import RetilidError
+from retilid.files import Paths, write_csv
+from retilid.runs import Run
+
+COLUMNS = ["file", "slice", "label"]
+MOST_SCANS = 8000  # unlabelled ones to choose among, and labelled ones to heed; a sample stands for more
+
+
+def suggest(
+    run: Run | str | Path,
+    count: int = 20,
+    labels: Paths | None = None,
+    data: str | Path | None = None,
+    out: str | Path | None = None,
+) -> pd.DataFrame:
+    """Unlabelled training scans, the most useful first, with the columns file, slice and an empty label.
+
+    The labels that count are the run's own, and those of any `labels` tables. `data` says where the scans
+    are, if they have moved. `out` is a CSV file to write; one that holds anyone's work is refused.
+    """
+    run = run if isinstance(run, Run) else Run.open(run)
+    target = _check_target(Path(out).expanduser()) if out else None
+    scans = run.scans(data)
+    split = records.current_split(scans, run.config, run.folder)
+    known, training = split["label"], split["split"].eq("train")
+    if labels is not None:
+        given = scans.labelled(labels).table
+        known = given["label"].where(given["label"] != "", known)
+        training &= ~given["group"].isin(given["group"][given["split"].isin(["val", "test"])])
+
+    labelled = training & known.ne("")
+    free = training & split["flag"].eq("") & ~split["copy"].isin(split["copy"][known != ""])
+    free &= ~split["copy"].where(free).duplicated()
+    if not 1 <= count <= (most := min(int(free.sum()), MOST_SCANS)):
+        raise RetilidError(
+            f"count must be from 1 to {most:,}, not {count}: {free.sum():,} distinct scans lack a label."
+            if most
+            else "Every training scan has a label already, or a copy of it has. There is nothing to suggest."
+        )
+    rng = np.random.default_rng(run.config.seed)
+    rows = np.sort(
+        np.concatenate([rng.permutation(np.flatnonzero(x))[:MOST_SCANS] for x in (labelled, free)])
+    )
+    numbers = pd.factorize(known.where(labelled).iloc[rows])[0]
+    chosen = rows[choose(run.features()[rows], numbers, count)]
+    table = split[COLUMNS].iloc[chosen].reset_index(drop=True)
+    if target:
+        write_csv(table, target)
+    return table
+
+
+def _check_target(path: Path) -> Path:
+    """Only an earlier table of suggestions that nobody has touched may be replaced."""
+    if path.suffix.lower() != ".csv":
+        raise RetilidError(f"The suggestions go to a .csv file, not {path}.")
+    if path.exists() and not re.fullmatch(
+        rb'file,slice,label\n(("([^"]|"")*"|[^,\n]*),\d*,\n)*', path.read_bytes()
+    ):
+        raise RetilidError(
+            f"{path} exists and may hold your labels. Name a new file, and give that one as --labels."
+        )
+    return path

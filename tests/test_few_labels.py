@@ -1,0 +1,195 @@
+"""From an unlabelled folder to a classifier: suggestions, the labeller, spreading and self-training."""
+
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.spatial.distance import cdist
+from sklearn.datasets import make_moons
+from sklearn.semi_supervised import LabelSpreading
+from typer.testing import CliRunner
+
+import retilid
+from retilid import RetilidError, summary
+from retilid.analysis import classifiers
+from retilid.analysis.selection import choose, doubt
+from retilid.analysis.spreading import spread, surest
+from retilid.cli import app
+from retilid.course.labeller import Labeller
+from retilid.data.sheets import read_table
+
+
+def clusters(sizes, seed=0):
+    rng, kinds = np.random.default_rng(seed), np.repeat(np.arange(len(sizes)), sizes)
+    return np.eye(16)[kinds] + 0.02 * rng.normal(size=(len(kinds), 16)), kinds
+
+
+def test_spreading_agrees_with_scikit_learn():
+    points, labels = np.random.default_rng(0).normal(size=(150, 5)), np.full(150, -1)
+    labels[:6] = [0, 1, 2] * 2
+    cosine = 1 - cdist(*[points - points.mean(0)] * 2, "cosine") - 3 * np.eye(150)
+    weights = np.where(cosine >= np.sort(cosine)[:, -10, None], cosine**3, 0)
+    oracle = LabelSpreading(lambda *_: weights + weights.T, alpha=0.9, max_iter=500, tol=1e-9)
+    np.testing.assert_allclose(
+        spread(points, labels), oracle.fit(points, labels).label_distributions_, atol=0.01
+    )
+
+
+def test_labels_follow_a_curved_cluster_and_reach_no_other():
+    moons, kinds = make_moons(400, shuffle=False, noise=0.04, random_state=0)
+    points = np.vstack([np.column_stack([moons, np.full(400, 20)]), clusters([400])[0][:, :3] - [0, 0, 20]])
+    labels = np.full(800, -1)
+    labels[[0, 100, 200, 300]] = [0, 0, 1, 1]
+    guessed = surest(spread(points, labels), labels)
+    assert (guessed[400:] == -1).all() and 300 < (guessed >= 0).sum() < 330
+    assert (guessed[:400] == kinds)[guessed[:400] >= 0].all()
+
+
+@pytest.mark.parametrize("given", [[], [0, 1, 2, 3]])
+def test_picks_are_those_of_a_plain_greedy_search(given):
+    points, labels = np.random.default_rng(1).normal(size=(80, 6)), np.full(80, -1)
+    labels[given] = np.arange(len(given)) % 2
+    cosine, weights = 1 - cdist(*[points - points.mean(0)] * 2, "cosine"), (1 + doubt(points, labels)) ** 2
+    picks = list(given)
+    for _ in range(12):
+        picks.append(max(set(range(80)) - set(picks), key=lambda j: cosine[[*picks, j]].max(0) @ weights))
+    assert choose(points, labels, 12) == picks[len(given) :]
+
+
+def test_picks_find_a_rare_cluster_and_pass_over_labelled_ones():
+    points, kinds = clusters([100, 50, 20, 4])
+    labels = np.full(174, -1)
+    assert kinds[choose(points, labels, 4)].tolist() == [0, 1, 2, 3]
+    labels[[0, 160]] = [0, 1]
+    assert kinds[choose(points, labels, 2)].tolist() == [1, 3]
+
+
+@pytest.fixture(scope="module")
+def unlabelled(folder, quick, tmp_path_factory):
+    """A run on a flat folder, in which one scan has a copy. Names still tell the class."""
+    data = tmp_path_factory.mktemp("flat")
+    for path in folder.glob("*/*.png"):
+        shutil.copy(path, data)
+    shutil.copy(data / "CNV-1-1.png", data / "CNV-1-9.png")
+    return retilid.pretrain(data, quick(finetune_steps=9), tmp_path_factory.mktemp("runs") / "run")
+
+
+@pytest.fixture
+def own(unlabelled, tmp_path):
+    return retilid.Run.open(shutil.copytree(unlabelled.folder, tmp_path / "run"), "cpu")
+
+
+def answer(path):
+    table = pd.read_csv(path)
+    table.assign(label=table["file"].str.split("-").str[0]).to_csv(path, index=False)
+    return set(table["file"])
+
+
+def test_two_rounds_from_the_command_line(own, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def command(line):
+        result = CliRunner().invoke(app, line.split(), catch_exceptions=False)
+        return result.stdout
+
+    command("suggest run --count 10 --out a.csv")
+    assert (tmp_path / "a.csv").read_text().splitlines()[0] == "file,slice,label"
+    assert pd.read_csv("a.csv")[["slice", "label"]].isna().all(axis=None)
+    first = answer("a.csv")
+    command("suggest run --count 10 --out b.csv --labels a.csv")
+    assert len(both := first | answer("b.csv")) == 20
+    assert "learnt from 20 labels, and from" in command("fit run --labels a.csv --labels b.csv")
+    fitted = retilid.Run.open("run")
+    assert set(fitted.split.query("label != ''")["file"]) == both and len(fitted.cv_predictions) > 10
+    assert not both & set(retilid.suggest(fitted, 50)["file"])  # the run's own labels now count
+
+
+def test_suggestions_leave_out_copies_and_held_out_patients(own, tmp_path):
+    assert len(set(retilid.suggest(own, 72)["file"]) & {"CNV-1-1.png", "CNV-1-9.png"}) == 1
+    (table := tmp_path / "t.csv").write_text("file,label,split\nCNV-1-9.png,a,\nDME-2-1.png,a,test\n")
+    assert not retilid.suggest(own, 68, table)["file"].str.contains("CNV-1-[19]|DME-2-").any()
+    with pytest.raises(RetilidError, match="from 1 to 68, not 69"):
+        retilid.suggest(own, 69, table)
+
+
+def test_a_labelled_run_has_nothing_to_suggest(run):
+    with pytest.raises(RetilidError, match="has a label already"):
+        retilid.suggest(run, 5)
+
+
+def test_suggesting_never_overwrites_labels(own, tmp_path):
+    retilid.suggest(own, 3, out=(path := tmp_path / "t.csv"))
+    retilid.suggest(own, 5, out=path)  # untouched, so it may go
+    assert len(answer(path)) == 5
+    for work in (
+        path.read_text(),
+        'file,slice,label\n"a,b.png",,"c,d"\n',
+        "file,slice,label,note\na,,,odd\n",
+    ):
+        path.write_text(work)
+        with pytest.raises(RetilidError, match="may hold your labels"):
+            retilid.suggest(own, 5, out=path)
+        assert path.read_text() == work
+
+
+def test_two_tables_that_disagree_are_both_named(own, tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.csv").write_text(f"file,label\nCNV-1-1.png,{name}\n")
+    with pytest.raises(RetilidError, match=r"Row 2 of .*b\.csv: .* in row 2 of .*a\.csv"):
+        retilid.fit(own, [tmp_path / "a.csv", tmp_path / "b.csv"])
+
+
+def test_self_training_keeps_given_labels_and_spares_held_out_patients(own, tmp_path, monkeypatch):
+    taught, train = {}, classifiers.train_classifier
+
+    def spy(encoder, feed, labels, config, balanced, checkpoint):
+        taught[checkpoint.stem] = pd.Series(labels, feed.rows)
+        return train(encoder, feed, labels, config, balanced, checkpoint)
+
+    monkeypatch.setattr(classifiers, "train_classifier", spy)
+    table = own.split[["file"]].assign(label=own.split["file"].str.split("-").str[0])[::4]
+    table.assign(split=["test", *[""] * (len(table) - 1)]).to_csv(tmp_path / "t.csv", index=False)
+    fitted = retilid.fit(own, tmp_path / "t.csv")
+    split, final = fitted.split, taught[classifiers.DELIVERED]
+    given = split.query("label != '' and split == 'train'")
+    assert (np.array(fitted.classes)[final[given.index]] == given["label"][final[given.index].index]).all()
+    assert fitted.metrics["guessed_labels"] == final.index.nunique() - len(given) > 30
+    assert set(split["split"][final.index]) == {"train"} and "guessed" in " ".join(summary.cautions(fitted))
+    seen = [set(split["patient"][taught[f"fold {fold}"].index]) for fold in (1, 2, 3)]
+    assert not set.intersection(*seen) and all(seen)
+
+
+@pytest.fixture
+def labeller(unlabelled, tmp_path):
+    (path := tmp_path / "t.csv").write_bytes(
+        "note;file;label\ncafé, <b>;CNV-1-1.png;old\n;DME-2-1.png;\n;DME-2-2.png\n".encode("cp1252")
+    )
+    return Labeller(unlabelled.scans(), path, ["wet", "=dry"])
+
+
+def test_every_click_is_on_disk_and_other_cells_stay(labeller):
+    assert list(labeller.buttons) == ["wet", "=dry", "old"] and "Scan 2 of 3" in labeller.status.value
+    picture = labeller.picture.value
+    labeller.buttons["wet"].click()
+    assert (
+        read_table(labeller.path)["label"].tolist() == ["old", "wet", ""]
+        and labeller.picture.value != picture
+    )
+
+    labeller.path.write_text(labeller.path.read_text("utf-8") + "added;CNV-1-2.png;new\n", "utf-8")
+    labeller.buttons["=dry"].click()
+    assert "All labelled" in labeller.status.value and read_table(labeller.path)["label"][4] == "=dry"
+    labeller.moves["Back"].click()
+    labeller.moves["Clear"].click()
+    assert labeller.path.read_text("utf-8") == (
+        "note;file;label\ncafé, <b>;CNV-1-1.png;old\n;DME-2-1.png;\n;DME-2-2.png;'=dry\n"
+        "added;CNV-1-2.png;new\n"
+    )
+    assert Labeller(labeller.scans, labeller.path, []).position == 1
+
+
+def test_a_click_that_cannot_be_saved_says_so_and_stays(labeller):
+    labeller.path.unlink()
+    labeller.buttons["wet"].click()
+    assert "Not saved" in labeller.status.value and labeller.position == 1
