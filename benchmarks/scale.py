@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import psutil
 from PIL import Image
 
@@ -59,7 +60,7 @@ def main() -> None:
     rng = np.random.default_rng(0)
     eyes = [simulator.Eye.draw(CLASSES[number % len(CLASSES)], rng) for number in range(2000)]
     phantoms = [Image.fromarray(simulator.simulate(eye, rng)[0]) for eye in eyes]
-    print("| Scans | `inspect` | Preparing | One epoch | Evaluation | Report |\n|---|---|---|---|---|---|")
+    table: dict[str, list[str]] = {}
     for count in map(int, sys.argv[1:] or [1000, 10_000, 100_000]):
         with tempfile.TemporaryDirectory() as scratch:
             data, run = Path(scratch, "data"), Path(scratch, "run")
@@ -69,14 +70,23 @@ def main() -> None:
             setup = (
                 f"import retilid as r; s = r.load_scans({str(data)!r}); c = r.preset('demo', **{SETTINGS})"
             )
-            stages = [
-                measure("-m", "retilid", "inspect", data),
-                measure("-c", f"{setup}; s.images(c)"),
-                measure("-c", f"{setup}; r.pretrain(s, c, {str(run)!r}, evaluate=False)"),
-                measure("-m", "retilid", "fit", run),
-                measure("-m", "retilid", "report", run),
-            ]
-            print(f"| {count:,} | {' | '.join(stages)} |", flush=True)
+            labels, answers = Path(scratch, "labels.csv"), Path(scratch, "answers.csv")
+            names = [path.name for path in sorted(data.glob("*/*[05].png"))]
+            few = names[:: max(len(names) // 100, 1)]
+            labels.write_text("file,label\n" + "".join(f"{name},{name.split('-')[0]}\n" for name in few))
+            stages = {
+                "`inspect`": ["-m", "retilid", "inspect", data],
+                "Preparing": ["-c", f"{setup}; s.images(c)"],
+                "One epoch": ["-c", f"{setup}; r.pretrain(s, c, {str(run)!r}, evaluate=False)"],
+                "`fit`, all labels": ["-m", "retilid", "fit", run],
+                "`report`": ["-m", "retilid", "report", run],
+                "`fit`, 100 labels": ["-m", "retilid", "fit", run, "--labels", labels],
+                "`suggest`, 100 more": ["-m", "retilid", "suggest", run, "--count", 100, "--out", answers],
+                "`predict`": ["-m", "retilid", "predict", run, data, "--out", answers],
+                "`export`, ONNX": ["-m", "retilid", "export", run, Path(scratch, "model.onnx")],
+            }
+            table[f"{count:,} scans"] = [measure(*words) for words in stages.values()]
+            print(pd.DataFrame(table, list(stages)).to_markdown(), end="\n\n", flush=True)
 
 
 if __name__ == "__main__":

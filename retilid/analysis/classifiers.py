@@ -144,7 +144,7 @@ def cross_validate(task: Task) -> HeldOut:
 
 def _try_fold(task: Task, name: str, kept: np.ndarray, held_out: np.ndarray) -> np.ndarray:
     """The held-out scans' logits, and in one more column their distance from the kept ones."""
-    labelled = np.count_nonzero(task.labels[kept] >= 0)
+    labelled = int(np.sum(task.labels[kept] >= 0))
     steps = task.config.finetune_steps * labelled // len(task.train)  # as many epochs as on all of them
     classifier = task.fit(name, kept, replace(task.config, finetune_steps=steps))
     features = infer(classifier.encoder, task.images, held_out, task.config)

@@ -78,7 +78,7 @@ def _scans_of(row: dict[str, str], finder: Finder, slices: list[str]) -> tuple[i
 
 def rows_of(table: pd.DataFrame, given: pd.DataFrame) -> list[int]:
     """For each row of a label table, the row in `table` of the one scan that it names."""
-    finder, slices, rows = Finder(table["file"]), table["slice"].tolist(), []
+    finder, slices, rows = Finder(table["file"]), table["slice"].tolist(), list[int]()
     for number, row in given.to_dict("index").items():
         if len(scans := _scans_of(row, finder, slices)) > 1:
             raise RetilidError(
