@@ -62,7 +62,7 @@ class Config:
     # Evaluation
     classifier: Literal["finetune", "linear", "probe"] = "finetune"
     evaluation: Literal["quick", "paper"] = "quick"
-    finetune_epochs: int = 10
+    finetune_epochs: int = 16
     finetune_steps: int = 300
     finetune_lr: float = 1e-3
     finetune_augment: Literal["scanners", "oct"] = "scanners"
@@ -179,6 +179,7 @@ def _paper(k: int, beta: float, rate: float) -> Config:
         warmup=0.0,
         classifier="linear",
         evaluation="paper",
+        finetune_epochs=10,
         finetune_lr=3e-4,
         finetune_augment="oct",
         linear_epochs=100,

@@ -60,6 +60,8 @@ class Task:
             classifier = Classifier(self.encoder, len(self.classes))
             classifier.head.load_state_dict({"weight": torch.tensor(weight), "bias": torch.tensor(bias)})
             return classifier
+        if (self.labels[rows] < 0).any():  # guessing had the first third
+            config = replace(config, finetune_epochs=max(2 * config.finetune_epochs // 3, 1))
         feed = Feed(self.images, rows, pick_device(config.device))
         return train_classifier(self.encoder, feed, labels, config, balanced, self._checkpoint(name))
 
@@ -81,7 +83,8 @@ class Task:
         pre-trained ones. The last is best after good pre-training, and alone would mislead after poor.
         """
         labels = self.labels[pool]
-        brief = replace(config, finetune_steps=config.finetune_steps // 3, finetune_augment="oct")
+        epochs, steps = max(config.finetune_epochs // 3, 1), config.finetune_steps // 3
+        brief = replace(config, finetune_epochs=epochs, finetune_steps=steps, finetune_augment="oct")
         teacher = self.fit(name, pool[labels >= 0], brief)
         tuned = infer(teacher.encoder, self.images, pool, config)
         spreads = spread(tuned, labels) + spread(self.features["pretrained"][pool], labels)
