@@ -1,4 +1,3 @@
-import dataclasses
 import re
 from pathlib import Path
 
@@ -58,7 +57,7 @@ def test_paper_presets_follow_table_3(name):
     assert (recipe.epochs, recipe.batch_size, recipe.warmup) == (100, 1024, 0)
     assert (config.evaluation, config.classifier, PAPER_SEEDS) == ("paper", "linear", (1228, 1328, 1428))
     assert (stored_shape(config), 256 * config.centre_crop) == ((256, 256), 224)
-    assert dataclasses.astuple(LINEAR_POLICY) == (0.08, 0, 0, 0, 0)
+    assert LINEAR_POLICY == Policy(crop_scale=0.08)
 
 
 def test_every_preset_keeps_the_lid_term():
