@@ -20,7 +20,7 @@ from retilid.training.checkpoints import save_tensors
 
 def export_encoder(encoder: Encoder, config: Config, path: Path) -> None:
     """The backbone's state dict. The note "timm" holds the arguments of `timm.create_model`, as JSON."""
-    notes = {name: getattr(config, name) for name in ("encoder", "height", "width", "flatten")}
+    notes = {name: getattr(config, name) for name in ("encoder", "height", "width", "flatten", "centre_crop")}
     notes |= {"mean": MEAN, "std": STD, "timm": json.dumps(timm_arguments(config))}
     save_tensors(encoder.backbone.state_dict(), path, {name: str(value) for name, value in notes.items()})
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-MARGIN = 1.1  # new patients vary a little more than held-out ones from the same collection
+MARGIN = 1.3  # new patients and scanners vary more than held-out patients from the same collection
 
 
 def _directions(features: np.ndarray) -> np.ndarray:

@@ -2,16 +2,15 @@
 
 import numpy as np
 import pandas as pd
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
+from scipy import sparse
 
 LEAST_FOLDERS = 5  # fewer inside a class folder are more likely "left" and "right" than patients
 
 
 def connect(these: np.ndarray, those: np.ndarray, count: int) -> np.ndarray:
     """The connected component of each of `count` nodes, given the two ends of every link."""
-    links = coo_array((np.ones(len(these)), (these, those)), shape=(count, count))
-    return connected_components(links, directed=False)[1]
+    links = sparse.coo_array((np.ones(len(these)), (these, those)), shape=(count, count))
+    return sparse.csgraph.connected_components(links, directed=False)[1]
 
 
 def link(*keys: pd.Series) -> np.ndarray:
