@@ -57,7 +57,7 @@ def test_paper_presets_follow_table_3(name):
     assert (recipe.epochs, recipe.batch_size, recipe.warmup) == (100, 1024, 0)
     assert (config.evaluation, config.classifier, PAPER_SEEDS) == ("paper", "linear", (1228, 1328, 1428))
     assert (stored_shape(config), 256 * config.centre_crop) == ((256, 256), 224)
-    assert LINEAR_POLICY == Policy(crop_scale=0.08)
+    assert Policy(crop_scale=0.08) == LINEAR_POLICY
 
 
 def test_every_preset_keeps_the_lid_term():
