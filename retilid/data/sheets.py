@@ -98,6 +98,10 @@ def _find_table(path: Path) -> tuple[str, Grid, int]:
 def read_table(path: Path) -> pd.DataFrame:
     """Columns file, label, slice, patient and split as text, indexed by row number in the spreadsheet."""
     _, grid, start = _find_table(path)
+    return _rows(path, grid, start)
+
+
+def _rows(path: Path, grid: Grid, start: int) -> pd.DataFrame:
     header, rows = grid[start], {}
     columns = _columns(header)
     if twice := [column for column, at in columns.items() if len(at) > 1]:
@@ -117,7 +121,8 @@ def read_table(path: Path) -> pd.DataFrame:
 
 def write_label(path: Path, file: str, slice: str, label: str) -> None:
     """Set the label of one scan in a CSV table as it now stands. Every other cell stays as it is."""
-    rows, (name, grid, start) = read_table(path), _find_table(path)
+    name, grid, start = _find_table(path)
+    rows = _rows(path, grid, start)
     if not len(numbers := rows.index[(rows["file"] == file) & (rows["slice"] == slice)]):
         raise RetilidError(f"{path} no longer has a row for {file}. Open the table again.")
     (at,) = _columns(grid[start])["label"]
