@@ -19,10 +19,11 @@ from retilid.analysis.feature_space import survey
 from retilid.analysis.gradcam import Explanation, explain
 from retilid.analysis.predictions import POOLS, classify, pool
 from retilid.config import LATER, Config
-from retilid.data.catalogue import check_readable, identify
+from retilid.data.catalogue import check_readable
+from retilid.data.finding import list_scans
 from retilid.data.formats import read_scan
 from retilid.data.images import new_scans
-from retilid.data.layouts import list_scans
+from retilid.data.patients import identify
 from retilid.data.scans import Scans, load_scans
 from retilid.errors import RetilidError, check_choice
 from retilid.export import export_classifier, export_encoder

@@ -1,4 +1,4 @@
-"""Opening every file once, to learn which scans it holds, whose they are and which are copies."""
+"""Opening every file once, to learn which scans it holds and which are copies."""
 
 import hashlib
 import time
@@ -10,11 +10,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from retilid.data import appearance
+from retilid.data import appearance, copies
 from retilid.data.cache import cache_entry
 from retilid.data.formats import read_slices
-from retilid.data.groups import link
-from retilid.data.layouts import owners
 from retilid.data.parallel import each_file
 from retilid.errors import RetilidError
 from retilid.files import read_csv, write_csv
@@ -52,35 +50,11 @@ def check_readable(table: pd.DataFrame) -> None:
         raise RetilidError(f"Replace or remove {len(problems)} file(s). {' '.join(problems)}")
 
 
-def identify(table: pd.DataFrame) -> pd.DataFrame:
-    """Add each scan's `patient` and `volume`, and number the `person` and the `linked` slices behind them.
-
-    `own_patient` keeps what the files say once a label table has had its turn.
-    Patients from headers are numbered as they appear. A digest would not do: ids are few enough to try all.
-    """
-    file, person, series = table["file"], table["person"], table["series"]
-    named = owners(file.str.replace("\\", "/").tolist())
-    numbers = pd.Series(pd.factorize(person.where(person != ""))[0] + 1).map("pseudonym-{:04}".format)
-    patient = numbers.where(person != "", named["patient"])
-
-    one_file_each = (table["slice"] == "") & (series.str.len() > 8)  # a DICOM series takes its first's name
-    volume = named["volume"].mask(one_file_each, file.groupby(person + series).transform("first"))
-    several = series.groupby(file).transform("nunique") > 1
-    volume = volume.mask(table["slice"] != "", file + (" series " + series).where(several, ""))
-    return table.drop(columns="series").assign(
-        patient=patient,
-        own_patient=patient,
-        person=link(named["patient"].str.casefold(), person),
-        volume=volume,
-        linked=link(volume, file),
-    )
-
-
 def _survey_file(path: Path) -> list[dict[str, Any]]:
     digest = ""
     with suppress(OSError), path.open("rb") as file:  # `examine` will name the failure
         digest = hashlib.file_digest(file, "sha256").hexdigest()
-    return [record | {"digest": digest} for record in examine(path, appearance.thumbnail)]
+    return [record | {"digest": digest} for record in examine(path, copies.thumbnail)]
 
 
 def _survey(folder: Path, files: list[str]) -> pd.DataFrame:
@@ -89,9 +63,7 @@ def _survey(folder: Path, files: list[str]) -> pd.DataFrame:
     if table.empty:
         raise RetilidError(f"{folder} holds no scans, only DICOM files without an image.")
     thumbnails = np.stack(table.pop("image").tolist())
-    empty = (thumbnails.max((1, 2)) == 0) | (thumbnails.min((1, 2)) == 255)  # failed exports link nobody
-    identical = (table["digest"] + table["slice"]).mask(empty, "")
-    return table.assign(copy=link(pd.Series(appearance.find_copies(thumbnails)), identical))
+    return table.assign(copy=copies.number_copies(thumbnails, table["digest"] + table["slice"]))
 
 
 def _stamp(path: Path) -> tuple[int, ...]:

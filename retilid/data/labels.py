@@ -88,7 +88,9 @@ def rows_of(table: pd.DataFrame, given: pd.DataFrame) -> list[int]:
     return rows
 
 
-def apply_labels(table: pd.DataFrame, paths: list[Path], classes: Iterable[str] = ()) -> pd.DataFrame:
+def apply_labels(
+    table: pd.DataFrame, paths: list[Path], classes: Iterable[str] = ()
+) -> tuple[pd.DataFrame, list[str]]:
     """`table` with the files' labels and no others, and with their patients and splits where they give them.
 
     Labels take the spelling of the known `classes`. A slice's row overrides its volume's.
@@ -134,4 +136,4 @@ def apply_labels(table: pd.DataFrame, paths: list[Path], classes: Iterable[str] 
     for (scans, column), (value, _) in sorted(claims.items(), key=lambda claim: -len(claim[0][0])):
         for scan in scans:
             columns[column][scan] = value
-    return table.assign(**columns)
+    return table.assign(**columns), []

@@ -10,12 +10,14 @@ import pandas as pd
 
 from retilid.config import Config
 from retilid.data import phantoms, public
-from retilid.data.catalogue import catalogue, check_readable, identify
+from retilid.data.catalogue import catalogue, check_readable
+from retilid.data.finding import find_files
 from retilid.data.formats import read_scan
 from retilid.data.groups import find_groups, link
 from retilid.data.images import cached_images
 from retilid.data.labels import apply_labels
-from retilid.data.layouts import find_files, places
+from retilid.data.layouts import places
+from retilid.data.patients import identify
 from retilid.data.splits import assign_splits, check_split
 from retilid.errors import RetilidError
 from retilid.files import Paths, as_paths
@@ -40,6 +42,7 @@ class Scans:
     table: pd.DataFrame
     simulated: bool
     from_table: bool = False  # the labels are a table's, not the folders'
+    notes: tuple[str, ...] = ()  # what was passed over in reading the folder and the tables
 
     def __len__(self) -> int:
         return len(self.table)
@@ -77,8 +80,9 @@ class Scans:
 
     def labelled(self, labels: Paths) -> "Scans":
         """The same scans with the labels of one or more CSV or xlsx tables, and no others."""
-        table = apply_labels(self.table, list(dict.fromkeys(as_paths(labels))), self.classes)
-        return replace(self, table=table.assign(group=find_groups(table)), from_table=True)
+        table, notes = apply_labels(self.table, list(dict.fromkeys(as_paths(labels))), self.classes)
+        table["group"] = find_groups(table)
+        return replace(self, table=table, from_table=True, notes=(*self.notes, *notes))
 
     def in_order(self, files: pd.Series) -> "Scans":
         """The same scans with their files in this order. Files that it lacks go last."""
@@ -123,7 +127,8 @@ def load_scans(folder: str | Path | None = None, labels: Paths | None = None) ->
     `labels` is a CSV or xlsx table, or a list of them, and replaces the labels that the folders give.
     """
     name, source, folder = _locate(folder)
-    files = find_files(folder)
+    found = find_files(folder)
+    files = found.files
     placed = places(files).set_axis(files)
     table = identify(catalogue(folder, files)).join(placed, "file")
     table["linked"] = link(table["linked"], table["copy"])
@@ -135,5 +140,6 @@ def load_scans(folder: str | Path | None = None, labels: Paths | None = None) ->
 
     parents = [folder / parent for parent in {file.rpartition("/")[0] for file in files}]
     around = {place for parent in parents for place in [parent, *parent.parents]}
-    scans = Scans(name, source, folder, table, any((place / phantoms.NOTICE).exists() for place in around))
+    simulated = any((place / phantoms.NOTICE).exists() for place in around)
+    scans = Scans(name, source, folder, table, simulated, notes=found.notes)
     return scans if labels is None else scans.labelled(labels)
