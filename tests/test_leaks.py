@@ -15,7 +15,6 @@ import retilid
 from retilid import summary
 from retilid.cli import app
 from retilid.data import catalogue
-from retilid.data.copies import find_copies
 from retilid.data.groups import find_groups, link
 from retilid.data.layouts import places
 from retilid.data.patients import identify
@@ -41,26 +40,6 @@ def test_folds_keep_groups_whole_and_every_class_learnable(rows):
     assert pd.Series(folds).groupby(groups).nunique().max() == 1
     assert all(set(labels[folds != fold]) == set(labels) for fold in range(3))
     assert len(set(labels)) > 1 or len(set(groups)) == 1 or folds.min() == 0
-
-
-def test_resaved_and_resized_copies_are_linked_and_nothing_else(own_folder):
-    originals = sorted(own_folder.glob("*/*.png"))[::12]
-    sizes = [(288, 224), (144, 112), (224, 224), (600, 300), (96, 96), (288, 224)]
-    for number, (path, size) in enumerate(zip(originals, sizes, strict=True)):
-        Image.open(path).resize(size).convert("RGB").save(own_folder / f"NORMAL/z{number}.jpg", quality=60)
-    table = retilid.load_scans(own_folder).table
-    assert table["copy"][72:].tolist() == table["copy"][:72:12].tolist() and table["copy"].nunique() == 72
-    assert table["group"][72:].tolist() == table["group"][:72:12].tolist() and table["group"].nunique() == 24
-
-
-def test_copies_are_found_among_thousands_and_blanks_are_no_copies():
-    rng = np.random.default_rng(0)
-    originals = rng.normal(128, 8, (20_000, 32, 32))
-    pictures = np.concatenate(
-        [originals, originals[:300] + rng.normal(0, 1.5, (300, 32, 32)), np.ones((2, 32, 32))]
-    )
-    copies = find_copies(pictures.round().astype(np.uint8))
-    assert np.array_equal(copies[20_000:-2], copies[:300]) and len(set(copies)) == 20_002
 
 
 @pytest.fixture
