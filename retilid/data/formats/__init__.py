@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from retilid.data.formats import dicom, heidelberg, pictures
+from retilid.data.formats import dicom, heidelberg, pictures, vendors
 from retilid.data.formats.slices import Slice
 from retilid.errors import RetilidError
 
@@ -24,6 +24,11 @@ def is_scan(folder: str, name: str) -> bool:
     if dot and not suffix.isdigit():
         return dot + suffix in READERS
     return (path := Path(folder, name)).is_file() and dicom.has_preamble(path)
+
+
+def advice(name: str) -> str:
+    """For a file that is no scan to us: a sentence on what it is and how to export it, or nothing."""
+    return vendors.ADVICE.get("." + name.lower().rpartition(".")[2], "")
 
 
 def read_slices(path: Path) -> Iterator[Slice]:
