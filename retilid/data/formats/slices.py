@@ -20,6 +20,7 @@ class Slice:
     person: str = ""
     series: str = ""
     photograph: bool = False  # the header says that it is no B-scan
+    circular: bool = False  # the header says that the scan runs round a circle, as at the optic disc
 
 
 def check_size(width: int, height: int, slices: int = 1) -> None:
