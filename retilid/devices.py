@@ -1,4 +1,4 @@
-"""Choosing a device, and the precision and memory handling that suit it."""
+"""Choosing a device, moving models and arrays to it, and the precision and memory handling that suit it."""
 
 import ctypes
 import os
@@ -6,22 +6,27 @@ import platform
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
+from typing import TypeVar
 
+import numpy as np
 import torch
+from torch import Tensor, nn
 
 from retilid.config import Config
 from retilid.distributed import launched
 from retilid.errors import RetilidError
 
+Model = TypeVar("Model", bound=nn.Module)
+
 
 def pick_device(name: str = "auto") -> torch.device:
-    """The named device; "auto" takes CUDA, then MPS, then the CPU."""
+    """The named device; "auto" takes CUDA, or else the CPU. MPS is untried, and must be asked for."""
     present = []
     if torch.cuda.is_available():  # an old driver counts its GPUs but cannot run them
         present += ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    present.append("cpu")
     if torch.backends.mps.is_available():
         present.append("mps")
-    present.append("cpu")
     if name != "auto" and name not in present:
         raise RetilidError(
             f"This machine has no device {name!r}. Set device to auto or {', '.join(present)}."
@@ -37,6 +42,22 @@ def _own_gpu(present: list[str]) -> torch.device:
         raise RetilidError(f"This machine has no {name}. Start one process a GPU, or set device=cpu.")
     torch.cuda.set_device(name)
     return torch.device(name)
+
+
+def memory_layout(device: torch.device) -> torch.memory_format:
+    """Channels last, as convolution kernels want; but on MPS that spoils BatchNorm (pytorch#175189)."""
+    return torch.contiguous_format if device.type == "mps" else torch.channels_last
+
+
+def place(model: Model, device: torch.device) -> Model:
+    """Move a model to the device, in the layout that suits it."""
+    return model.to(device, memory_format=memory_layout(device))  # type: ignore[call-overload]
+
+
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """A copy on the device. Pinned memory lets a CUDA GPU fetch it without making the host wait."""
+    tensor = torch.from_numpy(np.array(array))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 @cache

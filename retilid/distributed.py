@@ -66,11 +66,18 @@ def gather(rows: Tensor) -> Tensor:
     return torch.stack(parts, 1).flatten(0, 1)
 
 
+def with_sync_batchnorm(model: nn.Module) -> nn.Module:
+    """By timm's converter. torch's own drops the ReLU that timm keeps inside a RegNet's BatchNorm layers."""
+    from timm.layers import convert_sync_batchnorm
+
+    return convert_sync_batchnorm(model)
+
+
 def replicated(model: nn.Module, device: torch.device) -> nn.Module:
     """The model with its gradients averaged across processes and, on CUDA, its BatchNorm synchronised."""
     if processes() == 1:
         return model
     if device.type == "cuda":
-        model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+        model = with_sync_batchnorm(model)
     resting = any(getattr(part, "alternates", False) for part in model.modules())
     return nn.parallel.DistributedDataParallel(model, find_unused_parameters=resting)

@@ -25,6 +25,7 @@ from retilid.data.formats import read_scan
 from retilid.data.images import new_scans
 from retilid.data.patients import identify
 from retilid.data.scans import Scans, load_scans
+from retilid.devices import pick_device, place
 from retilid.errors import RetilidError, check_choice
 from retilid.export import export_classifier, export_encoder
 from retilid.files import Paths, read_csv, write_csv
@@ -236,4 +237,4 @@ class Run:
     def _load(self, model: Model, name: str) -> Model:
         with self._reading(name) as path:
             model.load_state_dict(load_file(path))
-        return model.eval()
+        return place(model, pick_device(self.config.device)).eval()

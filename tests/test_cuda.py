@@ -12,9 +12,10 @@ import torch
 
 import retilid
 from retilid import augment
+from retilid.devices import place
 from retilid.methods.simclr import nt_xent
 from retilid.recipes import METHODS
-from retilid.training.feed import Feed, place
+from retilid.training.feed import Feed
 from retilid.training.pretraining import Pretraining, pretraining_recipe
 
 DEVICE = os.environ.get("RETILID_TEST_DEVICE", "cuda")

@@ -11,6 +11,7 @@ from retilid.augment import margins, plain_views
 from retilid.config import Config
 from retilid.data.images import stored_shape
 from retilid.data.retina import prepare, resize
+from retilid.devices import cudnn_settings, pick_device, place
 from retilid.methods.encoders import Classifier
 
 
@@ -51,10 +52,10 @@ def explain(
 ) -> Explanation:
     """The Grad-CAM of a class, by default the predicted one, carried back through crop and flattening."""
     prepared, band = prepare(scan, stored_shape(config), config.flatten)
-    device = classifier.head.weight.device
+    device = pick_device(config.device)
     views = plain_views(torch.tensor(prepared, device=device)[None], config)
-    with torch.no_grad():
-        probabilities = classifier.eval()(views)[0].softmax(0)
+    with torch.no_grad(), cudnn_settings(autotune=False):  # as in `infer`, so that the probabilities agree
+        probabilities = place(classifier, device).eval()(views)[0].softmax(0)
     target = int(probabilities.argmax()) if label is None else classes.index(label)
     heat = gradcam(classifier, views, torch.tensor([target], device=device))[0].cpu().numpy()
 

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from retilid.config import Config
+from retilid.devices import memory_layout
 from retilid.errors import RetilidError
 from retilid.recipes import IMAGENET_TAGS, METHODS, VITS
 
@@ -89,7 +90,7 @@ class Encoder(nn.Module):
             self.backbone.pos_embed.data[0] = positions(self.grid, self.width)
 
     def forward(self, views: Tensor) -> Tensor:
-        x = ((views - MEAN) / STD).to(memory_format=torch.channels_last)
+        x = ((views - MEAN) / STD).to(memory_format=memory_layout(views.device))
         grid = self.as_grid(self.backbone.forward_features(x))
         # Averaged in float32, because bfloat16 would round away the small distances that LID reads.
         return grid.permute(0, 2, 3, 1).mean((1, 2), dtype=torch.float32)

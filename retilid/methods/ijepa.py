@@ -10,7 +10,7 @@ from torch import Generator, Tensor, nn
 
 from retilid.augment import Policy, random_views
 from retilid.config import Config
-from retilid.devices import mixed_precision
+from retilid.devices import mixed_precision, upload
 from retilid.distributed import own_rows, processes
 from retilid.methods.base import Clock, Method
 from retilid.methods.encoders import Encoder, pick, positions
@@ -76,7 +76,7 @@ class IJEPA(Method):
         # Drawn on the host, which has to know their sizes.
         host_rng = np.random.default_rng([self.config.seed, clock.steps])
         masks = draw_masks(len(x) * processes(), self.encoder.grid, host_rng)
-        context, targets = (torch.tensor(mask[own_rows()]).to(x.device, non_blocking=True) for mask in masks)
+        context, targets = (upload(mask[own_rows()], x.device) for mask in masks)
         with mixed_precision(x.device, self.config):
             whole = F.layer_norm(self.target.tokens(x).float(), [self.encoder.width])
             seen = self.encoder.tokens(x, keep=context)

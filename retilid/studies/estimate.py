@@ -10,10 +10,9 @@ import torch
 from retilid.analysis.evaluation import LABEL_SHARES
 from retilid.config import Config
 from retilid.data.images import stored_shape
-from retilid.devices import pick_device, reusing_memory
+from retilid.devices import pick_device, place, reusing_memory
 from retilid.methods.base import Clock
 from retilid.studies.jobs import Job
-from retilid.training.feed import place
 from retilid.training.pretraining import Pretraining
 
 FORWARD = 1 / 3  # of the work of a training step

@@ -9,13 +9,7 @@ from tqdm.auto import tqdm
 
 from retilid.augment import plain_views
 from retilid.config import Config
-from retilid.devices import cudnn_settings, pick_device
-
-
-def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    """A copy on the device. Pinned memory lets a GPU fetch it without making the host wait."""
-    tensor = torch.from_numpy(np.array(array))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+from retilid.devices import cudnn_settings, pick_device, place, upload
 
 
 class Feed:
@@ -58,8 +52,3 @@ def infer(
                 outputs = np.empty((len(rows), batch.shape[1]), np.float32)
             outputs[start : start + size] = batch.numpy()
     return outputs
-
-
-def place(model: torch.nn.Module, device: torch.device) -> torch.nn.Module:
-    """Move a model to the device, channels last: the layout that its convolution kernels want."""
-    return model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from retilid.devices import cudnn_settings, reusing_memory
+from retilid.devices import cudnn_settings, place, reusing_memory
 from retilid.distributed import is_leader, own_rows, processes, replicated
 from retilid.errors import RetilidError
 from retilid.methods.base import Clock, SteadyRate
 from retilid.training.checkpoints import Checkpoint, History, Progress
-from retilid.training.feed import Feed, place
+from retilid.training.feed import Feed
 from retilid.training.steps import Replayed, Step
 
 CHECK_EVERY = 50  # steps between looks at the loss; each look makes the host wait for the device

@@ -67,7 +67,8 @@ class Replayed(Step):
     def capture(self) -> Callable[[], Terms]:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.device(self.rng.device):
-            graph.register_generator_state(self.rng)
+            if torch.__version__ < "2.14":  # later releases find the generator themselves
+                graph.register_generator_state(self.rng)
             with torch.cuda.graph(graph, stream=self.stream):
                 terms = self.take(*self.inputs)
 
