@@ -55,7 +55,7 @@ def suggest(
     chosen = rows[choose(run.features()[rows], numbers, count)]
     table = split[COLUMNS].iloc[chosen].reset_index(drop=True)
     if target:
-        write_csv(table, target)
+        write_csv(table, _check_target(target))  # again, as someone may have begun to label it meanwhile
     return table
 
 

@@ -83,6 +83,8 @@ def test_a_slider_and_a_click_redraw_their_figures_and_a_label_is_saved(run, tmp
         page.locator(".gtitle", has_text=hovered).wait_for()
         assert hovered != "CNV/CNV-1-1.png" and page.locator(".imagelayer image").count() == 6
 
-        page.get_by_role("button", name="dry").click()
+        page.get_by_role("button", name="dry").dblclick(delay=60)
         page.get_by_text("Scan 2 of 2").wait_for()
-        assert "CNV-1-1.png,dry" in (tmp_path / "t.csv").read_text()
+        page.get_by_role("button", name="Back").click()
+        page.get_by_text("Scan 1 of 2").wait_for()
+        assert (tmp_path / "t.csv").read_text() == "file,label\nCNV-1-1.png,dry\nDME-2-1.png,\n"

@@ -1,13 +1,17 @@
+import re
 import shutil
+from zipfile import ZipFile
 
 import numpy as np
 import pandas as pd
 import pytest
 from openpyxl import Workbook
+from openpyxl.styles import PatternFill
 from samples import noise, tree, write_tiff
 
 import retilid
 from retilid import RetilidError, Run, summary
+from retilid.data.sheets import open_table
 
 CLEAN = """file,label,patient,split
 x/007.png,Œdème,007,train
@@ -35,7 +39,9 @@ SAVED_AS = {
     "BOM and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "semicolons": CLEAN.replace(",", ";"),
     "UTF-16 with tabs": CLEAN.replace(",", "\t").encode("utf-16"),
-    "Windows-1252": CLEAN.encode("cp1252"),
+    "set": CLEAN.replace("split", "Set"),
+    "subset": CLEAN.replace("split", "subset"),
+    "partition": CLEAN.replace("split", "partition"),
     "a separator line": "sep=;\n" + CLEAN.replace(",", ";"),
     "a title and blank rows": "Grading, May;final\n\n" + CLEAN.replace("\n", "\n,,,\n\n"),
     "stray spaces": CLEAN.replace(",", " ,\u00a0").replace("\n", " \n"),
@@ -47,6 +53,7 @@ SAVED_AS = {
     "other headings": CLEAN.replace("file,label,patient", "file_name,disease,Patient ID"),
     "protected ids": CLEAN.replace(",007,", ',"=""007""",'),
     "placeholders": CLEAN.replace("y/d.png,,,", "y/d.png,N/A,unknown,"),
+    "an anonymiser's patient": CLEAN.replace("y/d.png,,,", "y/d.png,,De-identified,"),
     "a repeated row": CLEAN + "x/b.png,Œdème,,\n",
 }
 
@@ -71,6 +78,119 @@ def test_a_workbook_with_notes_numbers_and_merged_cells(few, tmp_path):
     book.save(tmp_path / "t.xlsx")
     with pytest.raises(RetilidError, match="sheet 'Grades' and in sheet 'Grades Copy'"):
         labelled(few, tmp_path / "t.xlsx")
+
+
+def workbook(path, *replacements):
+    """CLEAN as xlsx, with parts of its sheet's XML replaced."""
+    book = Workbook()
+    for line in CLEAN.splitlines():
+        book.active.append(line.split(","))
+    book.active["B4"], book.active["B5"] = '="dry"', '=""'
+    book.active["XFD1048576"].fill = PatternFill("solid", start_color="FFFF00")
+    book.save(path)
+    with ZipFile(path) as archive:
+        parts = {name: archive.read(name).decode() for name in archive.namelist()}
+    with ZipFile(path, "w") as archive:
+        for name, text in parts.items():
+            for pattern, replacement in replacements:
+                text = re.sub(pattern, replacement, text)
+            archive.writestr(name, text)
+    return path
+
+
+def saved_value(cell, attributes, value):
+    return f'<c r="{cell}">(<f>.*?</f>).*?</c>', rf'<c r="{cell}" {attributes}>\1<v>{value}</v></c>'
+
+
+def test_a_workbook_gives_its_formulas_saved_values_and_formatting_costs_nothing(few, tmp_path):
+    path = workbook(
+        tmp_path / "t.xlsx", saved_value("B4", 't="str"', "dry"), saved_value("B5", 't="str"', "")
+    )
+    assert labelled(few, path) == EXPECTED
+    assert [len(row) for row in open_table(path).sheet.grid.values()] == [4] * 5
+
+
+@pytest.mark.parametrize("replacements", [[], [saved_value("B4", "", 0)]], ids=["openpyxl", "XlsxWriter"])
+def test_a_formula_that_was_never_calculated_is_no_label(few, tmp_path, replacements):
+    with pytest.raises(RetilidError, match="row 4: the label is a formula with no saved value"):
+        labelled(few, workbook(tmp_path / "t.xlsx", *replacements))
+
+
+@pytest.mark.parametrize(
+    ("encoding", "label"),
+    [
+        ("gbk", "黄斑水肿"),
+        ("cp1251", "Норма"),
+        ("cp1250", "obrzęk"),
+        ("cp1252", "Œdème"),
+        ("shift_jis", "正常"),
+        ("cp949", "정상"),
+    ],
+)
+def test_a_class_is_never_garbled(few, tmp_path, encoding, label):
+    text = f"file,label\n007.png,CNV\nb.png,{label}\n"
+    assert labelled(few, tmp_path / "t.csv", text)[1][0] == label
+    with pytest.raises(RetilidError, match=r"not UTF-8.*Save the table as CSV UTF-8"):
+        labelled(few, tmp_path / "t.csv", text.encode(encoding))
+
+
+def test_windows_1252_may_have_accents_in_paths_and_notes(few, tmp_path):
+    text = "file,label,note\nc é.png,dry,à revoir\n"
+    assert labelled(few, tmp_path / "t.csv", text.encode("cp1252"))[2][0] == "dry"
+
+
+@pytest.mark.parametrize(
+    "heading",
+    [
+        *("MRN", "PatientName", "patient_no", "Pat ID", "pid", "participant_id", "Patient's name", "Subj #"),
+        *(
+            "Medical Record Number",
+            "anon_patient_id",
+            "ID_patient",
+            "Patienten-Nr.",
+            "hospital no",
+            "case_id",
+        ),
+    ],
+)
+def test_the_patient_s_column_under_its_many_names(few, tmp_path, heading):
+    assert labelled(few, tmp_path / "t.csv", CLEAN.replace("patient", heading)) == EXPECTED
+
+
+def test_the_notes_say_which_columns_were_used_and_which_ignored(few, tmp_path):
+    (tmp_path / "t.csv").write_text(
+        "id,patient_age,Patient Sex,image,Label,diagnosis,patient,MRN,set,pathology\n"
+        "1,70,F,b.png,a,x,,12,A,y\n2,70,F,007.png,a,x,Q,13,B,y\n"
+    )
+    scans = few.labelled(tmp_path / "t.csv")
+    assert scans.table["patient"].tolist()[:2] == ["13", "12"] and set(scans.table["split"]) == {""}
+    assert (
+        "Columns of t.csv used: 'image' as file, label, 'MRN' as patient. "
+        "Ignored: 'id', 'patient_age', 'Patient Sex', 'diagnosis', 'patient', 'set', 'pathology'."
+    ) in scans.notes
+
+
+@pytest.mark.parametrize(
+    "label",
+    [
+        "CNV;DRUSEN",
+        "GA | ERM",
+        "cnv, drusen",
+        "CNV+DRUSEN",
+        "CNV and DRUSEN",
+        "['CNV', 'DRUSEN']",
+        "CNV DRUSEN",
+    ],
+)
+def test_several_labels_in_a_cell_are_no_new_class(few, tmp_path, label):
+    with pytest.raises(RetilidError, match=r"Row 4: .* one label a scan is the limit"):
+        labelled(few, tmp_path / "t.csv", f'file,label\n007.png,CNV\nb.png,DRUSEN\nz/d.png,"{label}"\n')
+
+
+@pytest.mark.parametrize("label", ["AMD, wet", "wet AMD", "RAO/RVO", "AMD with atrophy", "AMD+", "AMD_CNV"])
+def test_an_honest_class_may_have_marks_in_its_name(few, tmp_path, label):
+    text = f'file,label\n007.png,AMD\nb.png,CNV\nz/d.png,"{label}"\n'
+    assert labelled(few, tmp_path / "t.csv", text)[4][0] == label
 
 
 @pytest.mark.parametrize(

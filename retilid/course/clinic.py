@@ -7,7 +7,7 @@ import pandas as pd
 
 from retilid.data import phantoms
 from retilid.data.cache import made_once
-from retilid.data.sheets import read_table, write_label
+from retilid.data.sheets import open_table, write_labels
 
 ARCHIVED, NEW = 200, 100  # patients
 
@@ -38,8 +38,8 @@ class Clinic:
         classes = {file: source.parent.name for (_, file), source in self.sources.items()}
         return files.map(lambda file: classes["/".join(Path(file).parts[-2:])])
 
-    def finish(self, table: Path) -> None:
+    def finish(self, path: Path) -> None:
         """Fill in the labels that a table still lacks."""
-        empty = read_table(table).query("label == ''")["file"]
-        for file, label in zip(empty, self.truth(empty), strict=True):
-            write_label(table, file, "", label)
+        table = open_table(path)
+        empty = table.rows.query("label == ''")["file"]
+        write_labels(table, self.truth(empty).to_dict())

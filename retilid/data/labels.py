@@ -2,20 +2,21 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import pandas as pd
 
+from retilid.data.headings import is_nobody
 from retilid.data.layouts import SPLITS, UNLABELLED_FOLDERS, folded, one_spelling
-from retilid.data.sheets import read_table
+from retilid.data.sheets import open_table
 from retilid.errors import RetilidError, check_choice
 
 MOST_NAMED = 10  # faulty rows in one message
-NOTHING = {  # what people write for an empty cell; "NA" or "-" could be a class
-    "label": [*UNLABELLED_FOLDERS, "n/a", "?"],
-    "patient": ["unknown", "n/a", "na", "nan", "none", "?", "-"],
-}
+NO_LABEL = [*UNLABELLED_FOLDERS, "n/a", "?"]  # what people write for an empty cell; "NA" could be a class
+LIST_MARK = r"[;|]"  # no class has one in its name
+JOINER = r"(?i)[,+/&]|\b(?:and|with)\b"  # as in "CNV, DME", but also in "AMD, wet"
+ONE_LABEL = "one label a scan is the limit"
 
 
 def _parts(path: str) -> tuple[str, ...]:
@@ -58,7 +59,10 @@ class Finder:
                 raise RetilidError(f"{path!r} could be {first} or {second}; write its whole path")
             if matches:
                 return self.rows[matches[0]]
-        raise RetilidError(f"no scan matches {path!r}" if path else "it names no file")
+        if not path:
+            raise RetilidError("it names no file")
+        hint = "" if path.isascii() else " (if its letters look wrong, save the table as CSV UTF-8)"
+        raise RetilidError(f"no scan matches {path!r}{hint}")
 
 
 def _scans_of(row: dict[str, str], finder: Finder, slices: list[str]) -> tuple[int, ...]:
@@ -76,38 +80,55 @@ def _scans_of(row: dict[str, str], finder: Finder, slices: list[str]) -> tuple[i
     return tuple(scans)
 
 
-def rows_of(table: pd.DataFrame, given: pd.DataFrame) -> list[int]:
-    """For each row of a label table, the row in `table` of the one scan that it names."""
-    finder, slices, rows = Finder(table["file"]), table["slice"].tolist(), list[int]()
+def scans_named(table: pd.DataFrame, given: pd.DataFrame, path: Path) -> dict[int, tuple[int, ...]]:
+    """For each row number of the label table at `path`, the rows in `table` of the scans that it names."""
+    finder, slices, named = Finder(table["file"]), table["slice"].tolist(), {}
     for number, row in given.to_dict("index").items():
-        if len(scans := _scans_of(row, finder, slices)) > 1:
-            raise RetilidError(
-                f"Row {number} stands for {len(scans)} scans. Give each its own row and slice."
-            )
-        rows += scans
-    return rows
+        try:
+            named[number] = _scans_of(row, finder, slices)
+        except RetilidError as error:
+            raise RetilidError(f"Correct row {number} of {path}: {error}") from error
+    return named
+
+
+def _is_several(label: str, classes: set[str]) -> bool:
+    """Whether a label is a list, or joins two of the other, folded `classes`."""
+    parts = {folded(part).strip("[]()'\" ") for part in re.split(JOINER, label)}
+    words = set(folded(label).split())
+    joins_classes = len(parts & classes) > 1 or (len(words) > 1 and words <= classes)
+    return joins_classes or bool(re.search(LIST_MARK, label))
 
 
 def apply_labels(
-    table: pd.DataFrame, paths: list[Path], classes: Iterable[str] = ()
+    table: pd.DataFrame, paths: list[Path], classes: Collection[str] = ()
 ) -> tuple[pd.DataFrame, list[str]]:
     """`table` with the files' labels and no others, and with their patients and splits where they give them.
 
-    Labels take the spelling of the known `classes`. A slice's row overrides its volume's.
+    Labels take the spelling of the known `classes`. A slice's row overrides its volume's. The notes say how
+    the files were understood.
     """
     files, slices = table["file"].tolist(), table["slice"].tolist()
-    given = pd.concat([read_table(path).add_suffix(f" of {path}" * (len(paths) > 1), 0) for path in paths])
+    sources = [open_table(path) for path in paths]
+    given = pd.concat(
+        [source.rows.add_suffix(f" of {source.path}" if len(paths) > 1 else "", 0) for source in sources]
+    )
     finder = Finder(files)
-    for column, spellings in (("label", classes), ("patient", ())):
-        given[column] = one_spelling(given[column], spellings).mask(
-            given[column].str.lower().isin(NOTHING[column]), ""
-        )
+    given["label"] = one_spelling(given["label"], classes).mask(given["label"].str.lower().isin(NO_LABEL), "")
+    given["patient"] = one_spelling(given["patient"]).mask(given["patient"].map(is_nobody), "")
+    new_classes = sorted(set(given["label"]) - {"", *classes})
+    known = {folded(name) for name in [*classes, *new_classes]}
+    several = {name for name in new_classes if _is_several(name, known)}
     outside: dict[tuple[int, ...], tuple[str, str]] = {}  # scans: (path from another computer, row)
     claims: dict[tuple[tuple[int, ...], str], tuple[str, str]] = {}  # (scans, column): (value, row)
     faults = []
     for number, row in given.to_dict("index").items():
         try:
             scans = _scans_of(row, finder, slices)
+            if row["label"] in several:
+                raise RetilidError(
+                    f"{row['label']!r} is several labels, and {ONE_LABEL}; keep the main one, "
+                    "or make them one class by joining them with _"
+                )
             if len(parts := _parts(row["file"])) > files[scans[0]].count("/") + 1:
                 written, earlier = outside.setdefault(scans, (folded("/".join(parts)), number))
                 if written != folded("/".join(parts)):
@@ -136,4 +157,7 @@ def apply_labels(
     for (scans, column), (value, _) in sorted(claims.items(), key=lambda claim: -len(claim[0][0])):
         for scan in scans:
             columns[column][scan] = value
-    return table.assign(**columns), []
+    notes = [source.note for source in sources]
+    if joined := [repr(name) for name in new_classes if re.search(JOINER, name)]:
+        notes.append(f"Each of these is one class, as {ONE_LABEL}: {', '.join(joined[:MOST_NAMED])}.")
+    return table.assign(**columns), notes

@@ -3,41 +3,78 @@
 import csv
 import io
 import re
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import pandas as pd
 
+from retilid.data.headings import HEADINGS, choose_columns, is_header, plain
+from retilid.data.workbooks import UNCALCULATED, Grid, read_workbook
 from retilid.errors import RetilidError
-from retilid.files import FORMULA, write_text
+from retilid.files import FORMULA, atomic
 
-HEADINGS = {  # each column's names, best first; "file_name", "disease" and "patient_id" are OCTDL's
-    "file": ["file", "filename", "filepath", "path", "image", "imagename"],
-    "label": ["label", "class", "diagnosis", "disease"],
-    "slice": ["slice"],
-    "patient": ["patient", "patientid", "subject", "subjectid"],
-    "split": ["split"],
-}
-SEPARATORS = {repr(mark): mark for mark in ",;\t|"}
-
-Grid = list[list[str]]
+SEPARATORS = ",;\t|"
+# Every file that is not Unicode is read as this. Only its ASCII is then certain: the same bytes are é in
+# Paris and й in Kyiv, and a few labels are too little text for any library to tell which.
+LEGACY = "cp1252"
+SAVE_AS_UTF8 = "Save the table as CSV UTF-8 or as .xlsx."
 
 
-def _csv_grids(path: Path) -> dict[str, Grid]:
+@dataclass(frozen=True)
+class Sheet:
+    """A sheet of a workbook, or a CSV file under one separator."""
+
+    name: str
+    grid: Grid
+    separator: str = ","
+    encoding: str = "utf_8"
+
+    def is_legible(self, text: str) -> bool:
+        return self.encoding != LEGACY or text.isascii()
+
+
+@dataclass(frozen=True)
+class Table:
+    """`rows` has the columns of HEADINGS as text, and is indexed by row number in the spreadsheet."""
+
+    path: Path
+    sheet: Sheet
+    header: list[str]
+    columns: dict[str, int]  # the place in the header of each column that is used
+    rows: pd.DataFrame
+
+    @property
+    def note(self) -> str:
+        """Which columns were used, and which were not."""
+        headings = [repr(text) if self.sheet.is_legible(text) else "one not in UTF-8" for text in self.header]
+        used = [
+            column if plain(self.header[place]) == column else f"{headings[place]} as {column}"
+            for column, place in self.columns.items()
+        ]
+        unused = [
+            place for place, text in enumerate(self.header) if text and place not in self.columns.values()
+        ]
+        ignored = ", ".join(headings[place] for place in unused) or "none"
+        return f"Columns of {self.path.name} used: {', '.join(used)}. Ignored: {ignored}."
+
+
+def _csv_sheets(path: Path) -> list[Sheet]:
     """The file under each separator that it might use."""
     from charset_normalizer import from_bytes
 
-    text = from_bytes(path.read_bytes(), threshold=1, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
+    text = from_bytes(path.read_bytes(), threshold=1, cp_isolation=["utf_8", "utf_16", LEGACY]).best()
     if text is None:
-        raise RetilidError(f"{path} is not text. Save the table as CSV UTF-8 or as .xlsx.")
-    return {name: _parse(str(text), mark) for name, mark in SEPARATORS.items()}
+        raise RetilidError(f"{path} is not UTF-8 text. {SAVE_AS_UTF8}")
+    encoding = "utf_8_sig" if text.encoding == "utf_8" and text.bom else text.encoding
+    return [Sheet(repr(mark), _parse(str(text), mark), mark, encoding) for mark in SEPARATORS]
 
 
 def _parse(text: str, mark: str) -> Grid:
     reader = partial(csv.reader, delimiter=mark, skipinitialspace=True)
-    grid = list(reader(io.StringIO(text, None)))
-    spanning = [number for number, row in enumerate(grid, 1) if "\n" in "".join(row)]
-    if spanning and any(map(_columns, grid)):
+    grid = dict(enumerate(reader(io.StringIO(text, None)), 1))
+    spanning = [number for number, row in grid.items() if "\n" in "".join(row)]
+    if spanning and any(map(is_header, grid.values())):
         try:  # a note may span lines, but a stray quote would swallow the rows after it
             list(reader(io.StringIO(text, None), strict=True))
         except csv.Error as error:
@@ -45,91 +82,87 @@ def _parse(text: str, mark: str) -> Grid:
     return grid
 
 
-def _workbook_grids(path: Path) -> dict[str, Grid]:
-    from openpyxl import load_workbook
-
-    grids = {}
-    for sheet in load_workbook(io.BytesIO(path.read_bytes()), data_only=True).worksheets:
-        grid = [["" if value is None else str(value) for value in row] for row in sheet.values]
-        for merged in sheet.merged_cells.ranges:  # one patient or label written across several rows
-            for row in grid[merged.min_row : merged.max_row]:
-                row[merged.min_col - 1] = grid[merged.min_row - 1][merged.min_col - 1]
-        grids[f"sheet {sheet.title!r}"] = grid
-    return grids
-
-
-def _columns(row: list[str]) -> dict[str, list[int]]:
-    """Where each column is, if this row is the header."""
-    names = [re.sub(r"[\W_]", "", cell).lower() for cell in row]
-    best = {column: next(filter(names.__contains__, known), None) for column, known in HEADINGS.items()}
-    found = {column: [i for i, name in enumerate(names) if name == best[column]] for column in best}
-    return {column: at for column, at in found.items() if at} if found["file"] and found["label"] else {}
-
-
 def _clean(cell: str) -> str:
     """Without stray spaces, or the apostrophe or ="..." that protects text from a spreadsheet."""
     return re.sub(r"""^'(?=[=+\-@'])|^="(.*)"$""", r"\1", cell.strip().strip("\u200b\ufeff"))
 
 
-def _find_table(path: Path) -> tuple[str, Grid, int]:
-    """The separator or sheet that holds the label table, all its cells, and the place of its header."""
+def _find_header(path: Path) -> tuple[Sheet, int]:
+    """The sheet or separator that holds the label table, and the number of its header row."""
     if not path.is_file():
         raise RetilidError(f"There is no label table {path}. Check the path.")
     try:
-        grids = _workbook_grids(path) if path.suffix.lower() in (".xlsx", ".xlsm") else _csv_grids(path)
+        if path.suffix.lower() in (".xlsx", ".xlsm"):
+            sheets = [Sheet(f"sheet {title!r}", grid) for title, grid in read_workbook(path).items()]
+        else:
+            sheets = _csv_sheets(path)
     except (RetilidError, OSError):
         raise
     except Exception as error:  # openpyxl raises many unrelated types
         raise RetilidError(
             f"Cannot read {path}: {error}. Mend it, or save it again as CSV UTF-8 or .xlsx."
         ) from error
-    starts = {
-        name: next((i for i, r in enumerate(grid) if _columns(r)), None) for name, grid in grids.items()
-    }
-    tables = {name: start for name, start in starts.items() if start is not None}
-    if not tables:
+    found = []
+    for sheet in sheets:
+        if start := next((number for number, row in sheet.grid.items() if is_header(row)), None):
+            found.append((sheet, start))
+    if not found:
         raise RetilidError(f"{path} has no header row with the columns file and label. Add one.")
-    if len(tables) > 1:
-        raise RetilidError(f"{path} has a label table in {' and in '.join(tables)}. Keep one.")
-    ((name, start),) = tables.items()
-    return name, grids[name], start
+    if len(found) > 1:
+        names = " and in ".join(sheet.name for sheet, _ in found)
+        raise RetilidError(f"{path} has a label table in {names}. Keep one.")
+    return found[0]
 
 
-def read_table(path: Path) -> pd.DataFrame:
-    """Columns file, label, slice, patient and split as text, indexed by row number in the spreadsheet."""
-    _, grid, start = _find_table(path)
-    return _rows(path, grid, start)
+def _fault(sheet: Sheet, column: str, cell: str) -> str | None:
+    if "\n" in cell:
+        return "a cell has a line break. Remove it."
+    if cell == UNCALCULATED:
+        return f"the {column} is a formula with no saved value. Open the table in a spreadsheet and save it."
+    if column != "file" and not sheet.is_legible(cell):  # a misread path matches no scan, and is named then
+        return f"the file is not UTF-8, so the letters of this {column} cannot be told. {SAVE_AS_UTF8}"
+    return None
 
 
-def _rows(path: Path, grid: Grid, start: int) -> pd.DataFrame:
-    header, rows = grid[start], {}
-    columns = _columns(header)
-    if twice := [column for column, at in columns.items() if len(at) > 1]:
-        raise RetilidError(f"{path}, row {start + 1}: two columns are named {twice[0]}. Keep one.")
-    for number, row in enumerate(grid[start + 1 :], start + 2):
-        cells = {column: _clean(row[at]) if at < len(row) else "" for column, (at,) in columns.items()}
+def open_table(path: Path) -> Table:
+    sheet, start = _find_header(path)
+    header, body = [_clean(cell) for cell in sheet.grid[start]], {}
+    for number, row in sheet.grid.items():
+        if number <= start or not any(row) or row == sheet.grid[start]:
+            continue
         if "".join(row[len(header) :]).strip():
             raise RetilidError(f"{path}, row {number}: it has more cells than the header. Check its quotes.")
-        if any("\n" in cell for cell in cells.values()):
-            raise RetilidError(f"{path}, row {number}: a cell has a line break. Remove it.")
-        if any(cells.values()) and row != header:
+        body[number] = [_clean(cell) for cell in row] + [""] * (len(header) - len(row))
+
+    columns, names = choose_columns(header, list(body.values())), [plain(heading) for heading in header]
+    for column, place in columns.items():
+        if names.count(names[place]) > 1:
+            raise RetilidError(f"{path}, row {start}: two columns are named {column}. Keep one.")
+    rows = {}
+    for number, row in body.items():
+        cells = {column: row[place] for column, place in columns.items()}
+        for column, cell in cells.items():
+            if fault := _fault(sheet, column, cell):
+                raise RetilidError(f"{path}, row {number}: {fault}")
+        if any(cells.values()):
             rows[number] = cells
     if not rows:
         raise RetilidError(f"{path} has no rows under its header. Add a row for each labelled scan.")
-    return pd.DataFrame(list(rows.values()), list(rows), list(HEADINGS), dtype=object).fillna("").astype(str)
+    frame = pd.DataFrame(list(rows.values()), list(rows), list(HEADINGS), dtype=object)
+    return Table(path, sheet, header, columns, frame.fillna("").astype(str))
 
 
-def write_label(path: Path, file: str, slice: str, label: str) -> None:
-    """Set the label of one scan in a CSV table as it now stands. Every other cell stays as it is."""
-    name, grid, start = _find_table(path)
-    rows = _rows(path, grid, start)
-    if not len(numbers := rows.index[(rows["file"] == file) & (rows["slice"] == slice)]):
-        raise RetilidError(f"{path} no longer has a row for {file}. Open the table again.")
-    (at,) = _columns(grid[start])["label"]
-    for number in numbers:
-        row = grid[number - 1]
-        row += [""] * (at + 1 - len(row))
-        row[at] = re.sub(FORMULA, r"'\1", label)
-    text = io.StringIO()
-    csv.writer(text, delimiter=SEPARATORS[name], lineterminator="\n").writerows(grid)
-    write_text(text.getvalue(), path)
+def read_table(path: Path) -> pd.DataFrame:
+    return open_table(path).rows
+
+
+def write_labels(table: Table, labels: dict[int, str]) -> None:
+    """Save a CSV table with new labels in the rows of these numbers. Other cells and the encoding stay."""
+    grid, place = dict(table.sheet.grid), table.columns["label"]
+    for number, label in labels.items():
+        if not table.sheet.is_legible(label):
+            raise RetilidError(f"{table.path} cannot hold {label!r}. Save it as CSV UTF-8.")
+        grid[number] = grid[number] + [""] * (place + 1 - len(grid[number]))
+        grid[number][place] = re.sub(FORMULA, r"'\1", label)
+    with atomic(table.path) as draft, draft.open("w", encoding=table.sheet.encoding, newline="") as file:
+        csv.writer(file, delimiter=table.sheet.separator, lineterminator="\n").writerows(grid.values())
