@@ -1,5 +1,6 @@
 """From an unlabelled folder to a classifier: suggestions, the labeller, spreading and self-training."""
 
+import itertools
 import shutil
 
 import numpy as np
@@ -11,12 +12,13 @@ from sklearn.semi_supervised import LabelSpreading
 from typer.testing import CliRunner
 
 import retilid
-from retilid import RetilidError, summary
+from retilid import RetilidError, records, summary
 from retilid.analysis import classifiers
 from retilid.analysis.selection import choose, doubt
 from retilid.analysis.spreading import spread, surest
 from retilid.cli import app
 from retilid.course.labeller import Labeller
+from retilid.course.rounds import Rounds
 from retilid.data.sheets import read_table
 
 
@@ -161,7 +163,8 @@ def test_self_training_keeps_given_labels_and_spares_held_out_patients(own, tmp_
 
 
 @pytest.fixture
-def labeller(unlabelled, tmp_path):
+def labeller(unlabelled, tmp_path, monkeypatch):
+    monkeypatch.setattr("retilid.course.labeller.monotonic", itertools.count().__next__)  # a second a call
     (path := tmp_path / "t.csv").write_bytes(
         "note;file;label\ncafé, <b>;CNV-1-1.png;old\n;DME-2-1.png;\n;DME-2-2.png\n".encode("cp1252")
     )
@@ -177,12 +180,12 @@ def test_every_click_is_on_disk_and_other_cells_stay(labeller):
         and labeller.picture.value != picture
     )
 
-    labeller.path.write_text(labeller.path.read_text("utf-8") + "added;CNV-1-2.png;new\n", "utf-8")
+    labeller.path.write_bytes(labeller.path.read_bytes() + b"added;CNV-1-2.png;new\n")
     labeller.buttons["=dry"].click()
     assert "All labelled" in labeller.status.value and read_table(labeller.path)["label"][4] == "=dry"
     labeller.moves["Back"].click()
     labeller.moves["Clear"].click()
-    assert labeller.path.read_text("utf-8") == (
+    assert labeller.path.read_text("cp1252") == (
         "note;file;label\ncafé, <b>;CNV-1-1.png;old\n;DME-2-1.png;\n;DME-2-2.png;'=dry\n"
         "added;CNV-1-2.png;new\n"
     )
@@ -193,3 +196,84 @@ def test_a_click_that_cannot_be_saved_says_so_and_stays(labeller):
     labeller.path.unlink()
     labeller.buttons["wet"].click()
     assert "Not saved" in labeller.status.value and labeller.position == 1
+
+
+def test_a_double_click_labels_one_scan(labeller, monkeypatch):
+    for now, name in [(10, "wet"), (10.2, "wet"), (10.3, "old"), (11, "=dry")]:
+        monkeypatch.setattr("retilid.course.labeller.monotonic", lambda now=now: now)
+        labeller.buttons[name].click()
+        assert read_table(labeller.path)["label"].tolist() == ["old", "wet", "=dry" if now == 11 else ""]
+
+
+def test_labels_from_a_spreadsheet_are_passed_over_or_shown_before_they_are_replaced(labeller):
+    sorted_anew = "file,label\nDME-2-1.png,mine\nDME-2-2.png,too\nCNV-1-1.png,\n"
+    labeller.path.write_text(sorted_anew)
+    labeller.buttons["wet"].click()
+    assert labeller.path.read_text() == sorted_anew and "now has &#x27;mine" in labeller.status.value
+    labeller.moves["Clear"].click()
+    labeller.buttons["wet"].click()
+    labeller.buttons["old"].click()
+    assert read_table(labeller.path)["label"].tolist() == ["wet", "too", "old"]
+
+
+def test_a_click_never_goes_to_the_scan_that_took_a_deleted_row_s_place(labeller):
+    labeller.path.write_text(shorter := "file,label\nCNV-1-1.png,\nDME-2-2.png,\n")
+    labeller.buttons["wet"].click()
+    assert labeller.path.read_text() == shorter and "Not saved" in labeller.status.value
+
+
+def test_a_list_that_is_labelled_while_suggest_works_is_kept(own, tmp_path, monkeypatch):
+    retilid.suggest(own, 3, out=(path := tmp_path / "t.csv"))
+
+    def slow_choice(*arguments):
+        answer(path)
+        return choose(*arguments)
+
+    monkeypatch.setattr("retilid.suggestions.choose", slow_choice)
+    with pytest.raises(RetilidError, match="may hold your labels"):
+        retilid.suggest(own, 5, out=path)
+    assert read_table(path)["label"].ne("").sum() == 3
+
+
+def labelled_files(rounds):
+    return set(rounds.scans.labelled(rounds.tables).table.query("label != ''")["file"])
+
+
+def test_every_round_counts_after_scans_are_added_and_moved(own, quick, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    data = shutil.copytree(own.scans().folder, tmp_path / "data")
+    first = answer(Rounds(own, retilid.load_scans(data)).open(4))
+    both = first | answer(Rounds(own, retilid.load_scans(data)).open(4, "second.csv"))
+
+    shutil.rmtree(own.folder)
+    shutil.copy(data / "DME-2-1.png", data / "DME-2-9.png")
+    other = retilid.pretrain(data, quick(epochs=1), evaluate=False)
+    rounds = Rounds(other, retilid.load_scans(data))
+    assert rounds.open(4).name == "second.csv" and labelled_files(rounds) == both and len(both) == 8
+    assert labelled_files(Rounds(other, retilid.load_scans(data.rename(tmp_path / "moved")))) == both
+
+    (tmp_path / "moved/DME-2-9.png").rename(tmp_path / "moved/DME-2-8.png")
+    assert not Rounds(other, retilid.load_scans((tmp_path / "moved").rename(tmp_path / "unrelated"))).tables
+
+
+def test_tables_beside_runs_and_labels_that_only_a_run_has_count_too(own, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    split = own.split.assign(label=["a", "b", "c", *[""] * 70])
+    records.write_record(own.folder, own.scans(), split, own.config, "a table's digest")
+    _, second, third, fourth = split["file"][:4]
+    (tmp_path / "run-labels.csv").write_text(f"file,label\n{second},changed\n{third},\n{fourth},d\n")
+    (tmp_path / "deleted-labels.csv").touch()
+
+    rounds = Rounds(own, own.scans())
+    assert rounds.open(4).name == "run-labels.csv" and "deleted-labels.csv has no run" in rounds.notes[0]
+    shutil.rmtree(own.folder)
+    labels = Rounds(own, rounds.scans).tables
+    assert rounds.scans.labelled(labels).table["label"][:5].tolist() == ["a", "changed", "", "d", ""]
+
+
+def test_a_table_of_other_scans_is_not_recorded(own, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "other.csv").write_text("file,label\nelsewhere.png,a\n")
+    with pytest.raises(RetilidError, match="no scan matches"):
+        Rounds(own, own.scans()).open(4, "other.csv")
+    assert not Rounds(own, own.scans()).tables
