@@ -9,7 +9,7 @@ dependencies:
   - joblib>=1.5
   - numpy>=2.0
   - pandas>=2.2
-  - pillow>=11
+  - pillow>=11.3
   - platformdirs>=4
   - safetensors>=0.5
   - scikit-learn>=1.6
@@ -21,6 +21,7 @@ dependencies:
   - tqdm>=4.66
   - typer>=0.16
   - charset-normalizer>=3.4
+  - nibabel>=5.3
   - openpyxl>=3.1
   - pooch>=1.8
   - pydicom>=3.0

@@ -1,5 +1,6 @@
 """Small files in each format, written from the formats' own descriptions and not by RetiLID's readers."""
 
+import io
 import struct
 
 import numpy as np
@@ -63,20 +64,36 @@ def write_vol(path, scans, patient="", pattern=3):
 
 
 def _ufloat16(values):
-    """Six bits of exponent and ten of mantissa, the latter in reverse order."""
+    """Six bits of exponent and ten of mantissa: v is (1 + (v & 1023) / 1024) * 2^((v >> 10) - 63)."""
     fraction, exponent = np.frexp(values)
     mantissa = ((2 * fraction - 1) * 1024).astype(int)
-    reverse = sum((mantissa >> bit & 1) << (9 - bit) for bit in range(10))
-    return ((exponent + 62) << 10 | reverse).astype("<u2")
+    return ((exponent + 62) << 10 | mantissa).astype("<u2")
 
 
-def write_e2e(path, volumes, surname="", patient=""):
-    """One series for each volume, with its slices stored last first."""
+def write_fda(path, scans, patient=""):
+    pictures = b""
+    for scan in scans:
+        Image.fromarray(scan).save(buffer := io.BytesIO(), "JPEG2000")
+        pictures += struct.pack("<I", buffer.tell()) + buffer.getvalue()
+    count, height, width = scans.shape
+    chunks = {
+        b"@PATIENT_INFO_02": patient.encode().ljust(615, b"\0"),
+        b"@IMG_JPEG": struct.pack("<B6I", 2, 0, 0, width, height, count, 0xA02) + pictures,
+    }
+    parts = [bytes([len(name)]) + name + struct.pack("<I", len(body)) + body for name, body in chunks.items()]
+    path.write_bytes(b"FOCTFDA" + struct.pack("<2I", 2, 1000) + b"".join(parts) + b"\0")
+    return path
+
+
+def write_e2e(path, volumes, surname="", patient="", circles=()):
+    """One series for each volume, with its slices stored last first. `circles` are slice numbers."""
     items = [
         ((1, -1, -1, -1), 9, struct.pack("<31s66sI1s25s", b"", surname.encode(), 0, b"F", patient.encode()))
     ]
     for series, scans in enumerate(volumes, 1):
         for number, scan in reversed(list(enumerate(scans))):
+            geometry = struct.pack("<72xI352x", 2 if number in circles else 1)
+            items.append(((1, 1, series, 2 * number), 10004, geometry))
             head = struct.pack("<5I", 2 * scan.size, 35652097, scan.size, *scan.shape)
             items.append(((1, 1, series, 2 * number), 2**30, head + _ufloat16(_raw(scan)).tobytes()))
     directory = struct.pack("<12sI20x4I", b"MDbDir", 100, len(items), 0, 0, 0)

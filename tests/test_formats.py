@@ -9,11 +9,11 @@ import pytest
 import tifffile
 from PIL import Image
 from pydicom import Dataset, dcmread, uid
-from samples import noise, write_dicom, write_e2e, write_tiff, write_vol
+from samples import noise, write_dicom, write_e2e, write_fda, write_tiff, write_vol
 
 import retilid
 from retilid import RetilidError
-from retilid.data.formats import read_scan, read_slices
+from retilid.data.formats import advice, is_scan, read_scan, read_slices
 
 
 @pytest.fixture(scope="module")
@@ -203,3 +203,114 @@ def test_no_warning_quotes_a_header(tmp_path, recwarn):
     path = write_dicom(tmp_path / "a.dcm", noise(0), SeriesInstanceUID="1.2.SECRET")
     recwarn.clear()
     assert next(read_slices(path)).series and not recwarn
+
+
+def decoded(path):
+    assert is_scan(str(path.parent), path.name)
+    return np.array([scan.pixels for scan in read_slices(path)])
+
+
+@pytest.mark.parametrize("suffix", ["webp", "jp2", "j2k", "gif", "pgm", "ppm", "tga", "pcx", "jfif", "avif"])
+def test_every_picture_format_is_read(pixels, tmp_path, suffix):
+    Image.fromarray(pixels[0]).save(path := tmp_path / f"a.{suffix}", lossless=True, quality=100)
+    error = np.abs(decoded(path) - pixels[:1].astype(int))
+    assert error.max() <= (2 if suffix in ("jfif", "avif") else 0)
+
+
+@pytest.mark.parametrize("suffix", ["webp", "gif", "png"])
+def test_the_frames_of_an_animation_are_slices(pixels, tmp_path, suffix):
+    assert np.array_equal(
+        decoded(write_tiff(tmp_path / f"a.{suffix}", pixels[:3], lossless=True)), pixels[:3]
+    )
+
+
+def test_previews_are_no_slices_and_postscript_is_no_picture(pixels, tmp_path):
+    assert len(decoded(write_tiff(tmp_path / "a.jpg", [pixels[0], noise(0)], format="MPO"))) == 1
+    Image.fromarray(noise(0)).save(tmp_path / "a.png", "EPS")
+    with pytest.raises(RetilidError, match="cannot identify"):
+        read_scan(tmp_path / "a.png")
+    for name in ["a.eps", "a.pdf", "a.h5", "a.wmf", "a.mpg"]:
+        (tmp_path / name).touch()
+        assert not is_scan(str(tmp_path), name)
+
+
+@pytest.mark.parametrize(("name", "maker"), [("a.fds", "Topcon"), ("a.img", "Zeiss"), ("a.OCT", "Optovue")])
+def test_raw_files_say_what_they_are(tmp_path, name, maker):
+    (tmp_path / name).write_bytes(noise(0).tobytes())
+    assert not is_scan(str(tmp_path), name) and maker in advice(name) and advice("notes.txt") == ""
+    with pytest.raises(RetilidError, match=f"{maker}.*export"):
+        read_scan(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("scale", "kind", "stray"),
+    [
+        (1, "u2", 300),
+        (1, "u2", 65535),
+        (16, "u2", 65535),
+        (16, "u2", 4100),
+        (4095 / 255, "u2", 20000),
+        (1023 / 255, "u2", 65535),
+        (1023 / 255, "u2", 1100),
+        (1 / 255, "f4", 1.02),
+        (1 / 255, "f4", 500),
+        (1 / 255, "f4", np.inf),
+        (1, "f4", 255.5),
+    ],
+)
+def test_one_bright_pixel_rescales_nothing(pixels, tmp_path, scale, kind, stray):
+    volume = pixels[:2] * float(scale)
+    volume, expected = (volume if kind == "f4" else volume.round()).astype(kind), pixels[:2].copy()
+    volume[1, 5, 5], expected[1, 5, 5] = stray, 255
+    assert np.array_equal(decoded(write_tiff(tmp_path / "a.tif", volume)), expected)
+
+
+@pytest.mark.parametrize("white", [1, 255])
+def test_the_overshoot_of_resampling_rescales_nothing(pixels, tmp_path, white):
+    scan, expected = (pixels[0] * (white / 255)).astype("f4"), pixels[0].copy()
+    scan[:20], expected[:20] = 1.1 * white, 255
+    assert np.array_equal(read_scan(write_tiff(tmp_path / "a.tif", [scan])), expected)
+
+
+def test_a_dim_scan_with_a_white_mark_stays_dim(tmp_path):
+    scan = noise(0, 100) // 8
+    scan[0, :3] = 255
+    assert np.array_equal(read_scan(write_tiff(tmp_path / "a.tif", [scan.astype("u2") * 257])), scan)
+
+
+@pytest.mark.parametrize("prefix", [b"", b"E2EMultipleVolumeFile".ljust(64, b"\0")])
+def test_e2e_values_follow_the_format(tmp_path, prefix):
+    path = write_e2e(tmp_path / "a.e2e", [np.zeros((1, 1, 4))])
+    values = struct.pack("<4H", 60 << 10, 60 << 10 | 512, 61 << 10 | 1, 65535)  # the last marks a gap
+    path.write_bytes(prefix + path.read_bytes()[:-8] + values)
+    shown = [round(255 * (np.log(value + 2.44e-4) + 8.3) / 8.285) for value in (1 / 8, 1.5 / 8, 1025 / 4096)]
+    assert read_scan(path).tolist() == [[*shown, 0]]
+
+
+def test_heidelberg_headers_tell_circles(tmp_path):
+    files = [write_vol(tmp_path / f"{pattern}.vol", noise(0)[None], pattern=pattern) for pattern in (1, 2, 5)]
+    assert [next(read_slices(path)).circular for path in files] == [False, True, False]
+    path = write_e2e(tmp_path / "a.e2e", [[noise(0)] * 3], circles=[2])
+    assert [scan.circular for scan in read_slices(path)] == [False, False, True]
+
+
+def test_topcon_slices_are_read_or_the_file_is_refused(pixels, tmp_path):
+    path = write_fda(tmp_path / "a.fda", pixels[:2])
+    assert np.array_equal(decoded(path), pixels[:2])
+    path.write_bytes(path.read_bytes()[:-50])
+    with pytest.raises(RetilidError, match="cut short"):
+        read_scan(path, 0)
+
+
+def test_ids_outside_ascii_name_one_patient(tmp_path):
+    people = []
+    for patient in ["Ü-1", "Ü-1", "Ö-1"]:
+        volume = noise(0)[None]
+        files = [
+            write_vol(tmp_path / "a.vol", volume, patient),
+            write_e2e(tmp_path / "a.e2e", [volume], "", patient),
+            write_fda(tmp_path / "a.fda", volume, patient),
+        ]
+        (person,) = {next(read_slices(path)).person for path in files}
+        people.append(person)
+    assert "" != people[0] == people[1] != people[2]

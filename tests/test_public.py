@@ -50,11 +50,20 @@ def test_an_octmnist_file_or_its_folder(tmp_path):
         retilid.load_scans(tmp_path / "other.npz")
 
 
+class Handler(SimpleHTTPRequestHandler):
+    def do_GET(self):
+        """Like the public archives, it refuses a library's default user agent."""
+        if self.headers["User-Agent"] == f"retilid/{retilid.__version__}":
+            super().do_GET()
+        else:
+            self.send_error(403)
+
+
 @pytest.fixture
 def publish(tmp_path, monkeypatch):
     """Puts bytes on a loopback server in the place of a public set, with a cache of its own."""
     (served := tmp_path / "served").mkdir()
-    server = ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=served))
+    server = ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=served))
     Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     monkeypatch.setenv("RETILID_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -74,7 +83,7 @@ def publish(tmp_path, monkeypatch):
 def test_a_download_is_checked_and_then_kept(publish, tmp_path, capsys):
     served = publish("octmnist", octmnist())
     served.unlink()
-    with pytest.raises(RetilidError, match="Cannot download octmnist"):
+    with pytest.raises(RetilidError, match=r"Cannot download octmnist \(HTTP 404"):
         retilid.load_scans("octmnist")
     served.write_bytes(octmnist() + b"tampered")
     with pytest.raises(RetilidError, match="checksum"):

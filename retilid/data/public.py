@@ -11,8 +11,10 @@ import numpy as np
 from PIL import Image
 from tqdm.auto import tqdm
 
+from retilid import __version__
 from retilid.data.cache import cache_folder, made_once
-from retilid.data.formats.slices import as_grey, check_size
+from retilid.data.formats.grey import as_grey
+from retilid.data.formats.slices import check_size
 from retilid.errors import RetilidError
 
 _ZENODO = "https://zenodo.org/records/10519652/files/{}.npz?download=1"
@@ -36,13 +38,17 @@ def _download(name: str) -> Path:
 
     address, checksum = DOWNLOADS[name]
     pooch.get_logger().setLevel("WARNING")
+    # Zenodo and Mendeley are reported to refuse the user agents that libraries send by default.
+    fetch = pooch.HTTPDownloader(progressbar=True, headers={"User-Agent": f"retilid/{__version__}"})
     try:
-        return Path(pooch.retrieve(address, checksum, f"{name}.download", cache_folder(), progressbar=True))
+        return Path(pooch.retrieve(address, checksum, f"{name}.download", cache_folder(), downloader=fetch))
     except OSError as error:
         if error.errno:  # the disk's, since the network's come wrapped without a number
             raise
+        response = getattr(error, "response", None)
+        cause = type(error).__name__ if response is None else f"HTTP {response.status_code} {response.reason}"
         raise RetilidError(
-            f"Cannot download {name} ({type(error).__name__}). Try again, or fetch {address} yourself and "
+            f"Cannot download {name} ({cause}). Try again, or fetch {address} yourself and "
             "give its path, unpacked if it is a zip file."
         ) from error
     except ValueError as error:

@@ -9,10 +9,10 @@ WORDS = """
     deid (de|un|non)identified identifier identity id mrn phi patient subject name first last given family sur
     no not none null nil nan unknown unk unbekannt inconnu unnamed undefined (un)?specified (un)?available
     (un)?assigned applicable provided set missing empty blank removed redacted deleted erased masked hidden
-    withheld suppressed scrubbed censored confidential private privacy restricted by for value data
-    default dummy placeholder test demo temp tbd xx
+    withheld (un)?disclosed suppressed scrubbed censored confidential private privacy restricted
+    by for value data default dummy placeholder test demo temp tbd xx
 """
-PLACEHOLDER = re.compile(f"({'|'.join(WORDS.split())})+x?|(na)*|nn|x|[0x]+|9{{4,}}")
+PLACEHOLDER = re.compile(f"({'|'.join(WORDS.split())})+x?|(na)*|nn|x|[0x]+|9{{4,}}|z{{3,}}")
 
 
 def digest(text: str) -> str:
