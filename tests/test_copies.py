@@ -1,8 +1,35 @@
 import numpy as np
-from PIL import Image
+import pandas as pd
+import pytest
+from PIL import Image, ImageEnhance, ImageOps
 
 import retilid
-from retilid.data.copies import find_copies
+from retilid.data.copies import find_copies, number_copies, thumbnail
+from retilid.data.lookalikes import Index
+
+
+def turn(image, degrees):
+    return image.rotate(degrees, Image.Resampling.BILINEAR)
+
+
+CHANGES = {
+    "mirrored": ImageOps.mirror,
+    "upside down": ImageOps.flip,
+    "turned left": lambda image: turn(image, 15),
+    "turned right, with white corners": lambda image: image.rotate(-8, fillcolor=255),
+    "cropped at one corner": lambda image: image.crop((50, 20, 288, 224)),
+    "dimmed": lambda image: ImageEnhance.Brightness(image).enhance(0.75),
+    "all at once": lambda image: turn(ImageOps.mirror(image.crop((10, 10, 260, 210))).resize((640, 640)), -9),
+}
+
+
+@pytest.fixture(scope="module")
+def images(folder):
+    return [Image.open(path).copy() for path in sorted(folder.glob("*/*.png"))]
+
+
+def shrink(images):
+    return np.stack([thumbnail(np.asarray(image)) for image in images])
 
 
 def test_resaved_and_resized_copies_are_linked_and_nothing_else(own_folder):
@@ -15,11 +42,48 @@ def test_resaved_and_resized_copies_are_linked_and_nothing_else(own_folder):
     assert table["group"][72:].tolist() == table["group"][:72:12].tolist() and table["group"].nunique() == 24
 
 
-def test_copies_are_found_among_thousands_and_blanks_are_no_copies():
-    rng = np.random.default_rng(0)
-    originals = rng.normal(128, 8, (20_000, 32, 32))
-    pictures = np.concatenate(
-        [originals, originals[:300] + rng.normal(0, 1.5, (300, 32, 32)), np.ones((2, 32, 32))]
+@pytest.mark.parametrize("change", CHANGES)
+def test_altered_copies_are_linked_to_their_originals_alone(images, change):
+    copies = find_copies(shrink(images[:36] + [CHANGES[change](image) for image in images[:36:3]]))
+    assert len(set(copies[:36])) == 36
+    assert copies[36:].tolist() == copies[:36:3].tolist()
+
+
+def test_copies_stay_in_one_group_without_their_original_or_a_telling_name(images, tmp_path):
+    names = np.random.default_rng(0).permutation([f"{a}{b}.jpg" for a in "abcdefgh" for b in "uvwxyz"])
+    for image, family in zip(images[::9], names.reshape(8, 6), strict=True):
+        for step, name in enumerate(family):
+            copy = turn(image, 4 * step - 10).crop((6 * step, 0, 288, 224 - 4 * step)).resize((416, 416))
+            (ImageOps.mirror(copy) if step % 2 else copy).save(tmp_path / name, quality=75)
+    groups = retilid.load_scans(tmp_path).table.set_index("file")["group"]
+    families = groups[names].to_numpy().reshape(8, 6)
+    assert (families == families[:, :1]).all() and groups.nunique() == 8
+
+
+def test_a_shared_frame_or_caption_makes_no_copies(images):
+    framed = np.stack([np.asarray(turn(image, 12)) for image in images])
+    framed[:, 90:130, :40] = np.kron(
+        np.random.default_rng(0).integers(2, size=(10, 10)), np.full((4, 4), 255)
     )
-    copies = find_copies(pictures.round().astype(np.uint8))
-    assert np.array_equal(copies[20_000:-2], copies[:300]) and len(set(copies)) == 20_002
+    assert len(set(find_copies(shrink(framed)))) == 72
+
+
+def test_blank_pictures_are_no_copies(images):
+    blanks = [np.full((50, 70), grey, np.uint8) for grey in (0, 0, 255, 255, 90, 90)]
+    digests = pd.Series(["black", "black", "white", "white", "grey", "other grey"])
+    assert number_copies(shrink(blanks), digests).tolist() == [0, 1, 2, 3, 4, 5]
+    assert number_copies(shrink(blanks[:1]), digests[:1]).tolist() == [0]
+    assert find_copies(shrink(images[:1])).tolist() == [0]
+
+
+def test_the_index_agrees_with_a_full_search_among_thousands():
+    rng = np.random.default_rng(0)
+    vectors = rng.standard_normal((6000, 100), np.float32)
+    vectors[3000:] = vectors[:3000] + 0.3 * vectors[3000:]
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    scores = vectors[:500] @ vectors.T
+    np.fill_diagonal(scores, 0)
+    index = Index(vectors)
+    nearest, _ = index.nearest(vectors[:500], np.arange(500))
+    assert np.mean(nearest == scores.argmax(1)) > 0.9
+    assert max(map(len, index.members)) < 2000
