@@ -80,22 +80,26 @@ def _config(data: str | None, name: str | None, settings: list[str] | None) -> C
     return preset(name or default_preset(data is not None), **_changes(settings))
 
 
-def _announce(result: "Run") -> None:
+def _announce(result: "Run", said: tuple[str, ...] = ()) -> None:
     from retilid import summary
 
     lines = [summary.headline(result), summary.controls(result), *summary.cautions(result)]
-    print(*filter(None, lines), f"Run folder: {result.folder}", sep="\n", flush=True)
+    news = [line for line in lines if line and line not in said]
+    print(*news, f"Run folder: {result.folder}", sep="\n", flush=True)
 
 
 def _pretrain(data: str | None, labels: Path | None, config: Config, out: Path | None) -> "Run":
     from retilid import distributed, pipeline
     from retilid.data.scans import load_scans
 
-    result = pipeline.pretrain(load_scans(data, labels), config, out)
+    scans = load_scans(data, labels)
+    if distributed.is_leader():
+        print(scans, flush=True)
+    result = pipeline.pretrain(scans, config, out)
     if not distributed.is_leader():
         raise typer.Exit
     os.environ.pop("WORLD_SIZE", None)  # the notebooks' kernels are no part of a torchrun job
-    _announce(result)
+    _announce(result, scans.notes)
     return result
 
 
@@ -137,7 +141,7 @@ def inspect(
     split = assign_splits(scans.table, config.test_share, config.drop_leaks)
     found = audit.audit(split)
     if as_json:
-        print(json.dumps({"name": scans.title} | found, indent=2))
+        print(json.dumps({"name": scans.title, "notes": scans.notes} | found, indent=2))
     else:
         tables = audit.counts(split).to_string(), audit.sizes(split).to_string()
         print(scans, *tables, "\n".join(audit.findings(found)), sep="\n\n")
@@ -195,6 +199,7 @@ def predict(
 
     with _loading():
         from retilid import runs, summary
+        from retilid.analysis.predictions import check_replaceable
         from retilid.files import as_csv, write_csv
 
         model = runs.Run.open(folder, device)
@@ -202,8 +207,11 @@ def predict(
 
     if out and out.name in runs.TABLES and (out.parent / runs.CONFIG).exists():
         raise RetilidError(f"{out} belongs to a run. Give --out another name.")
+    if out:
+        check_replaceable(out)
     table = model.predict(paths, by)
     if out:
+        check_replaceable(out)  # again, as predicting can take long
         write_csv(table, out)
     else:
         print(as_csv(table), end="")
@@ -219,6 +227,25 @@ def export(
     from retilid.runs import Run
 
     print(f"Wrote {Run.open(folder, 'cpu').export(file)}")
+
+
+@app.command()
+def cache(
+    clear: Annotated[bool, typer.Option("--clear", help="Delete it all, downloads too.")] = False,
+) -> None:
+    """Show where the cache is and what it holds, after dropping what is outdated."""
+    from retilid.data import cache
+
+    if clear:
+        cache.clear()
+    cache.drop_outdated()
+    sizes = {entry: cache.size(entry) / 1e6 for entry in cache.entries()}
+    print(
+        f"The cache in {cache.cache_folder()} "
+        + (f"holds {sum(sizes.values()):,.1f} MB:" if sizes else "is empty.")
+    )
+    for entry, size in sizes.items():
+        print(f"{size:10,.1f} MB  {cache.describe(entry)}")
 
 
 @app.command()

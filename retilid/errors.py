@@ -18,6 +18,12 @@ def check_choice(what: str, name: str, choices: Collection[str]) -> None:
         raise RetilidError(f"Unknown {what} {name!r}. {way_out}")
 
 
+def some(names: list[str], most: int = 5) -> str:
+    """The first few names, and how many more there are."""
+    listed = ", ".join(names[:most])
+    return listed if len(names) <= most else f"{listed} and {len(names) - most:,} more"
+
+
 def explained(error: Exception) -> str | None:
     """One line for a user's mistake or a machine's limit, and None for a fault of RetiLID's own."""
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):

@@ -49,35 +49,44 @@ def fit(run: Run | str | Path, labels: Paths | None = None, data: str | Path | N
     run = run if isinstance(run, Run) else Run.open(run)
     with records.locked(run.folder):
         run = Run.open(run.folder, run.config.device)
-        scans, labelling = run.scans(data), run.data.get("labelling")
-        split = records.current_split(scans, run.config, run.folder)
+        scans = run.scans(data)
+        split = run.joined(scans)
+        record = run.data | {"name": scans.title, "folder": scans.source}
         if labels is not None:
-            split, labelling = _relabel(run, scans, split, labels), scans.labelled(labels).labelling
+            labelled, split = scans.labelled(labels), _relabel(run, scans, split, labels)
+            record |= {"labelling": labelled.labelling, "notes": [*labelled.notes, *_lost_labels(run, split)]}
         if split["label"].eq("").all():
             raise RetilidError("No scan has a label. Give --labels a table with the columns file and label.")
         check_classes(split)
-        deliver(run, scans, split, labelling)
+        deliver(run, scans, split, record)
     return Run.open(run.folder, run.config.device)
 
 
 def _relabel(run: Run, scans: Scans, split: pd.DataFrame, labels: Paths) -> pd.DataFrame:
     """The run's `split` under a new table.
 
-    A table that holds no scan out leaves the test set of pre-training, and one that names no patient leaves
-    the patients that were known.
+    A scan that it gives no split keeps that of pre-training, and a table that names no patient leaves the
+    patients that were known.
     """
     table = replace(scans, table=scans.table.assign(split="")).labelled(labels).table
     earlier = split["pretraining"].replace("dropped", "train")  # leaks are found afresh
-    start = scans.table["split"] if table["split"].isin(["val", "test"]).any() else earlier
     table = table.assign(
-        split=table["split"].where(table["split"] != "", start), pretraining=split["pretraining"]
+        split=table["split"].where(table["split"] != "", earlier), pretraining=split["pretraining"]
     )
     if table["patient"].tolist() == scans.table["patient"].tolist():
         table["patient"] = split["patient"]
     return check_split(assign_splits(table.assign(group=find_groups(table)), 0, run.config.drop_leaks))
 
 
-def deliver(run: Run, scans: Scans, split: pd.DataFrame, labelling: str | None) -> None:
+def _lost_labels(run: Run, split: pd.DataFrame) -> Iterator[str]:
+    if lost := int((run.split["label"].ne("") & split["label"].eq("")).sum()):
+        yield (
+            f"{lost:,} scans that had a label before have none in these tables. "
+            "To use them too, give their table as well."
+        )
+
+
+def deliver(run: Run, scans: Scans, split: pd.DataFrame, record: dict[str, Any]) -> None:
     """Work in a folder aside, where a repeated command finds it, and then move the results into the run."""
     work = run.folder / UNFINISHED / digest(split[records.SPLIT_COLUMNS])[:16]
     metrics: dict[str, Any] = {"accuracy": None, "simulated": scans.simulated}
@@ -86,7 +95,7 @@ def deliver(run: Run, scans: Scans, split: pd.DataFrame, labelling: str | None) 
         task = Task(run.encoder, features, scans.images(run.config), split, classes, run.config, work)
         for part in _train_and_score(task):
             metrics |= part
-    records.write_record(work, scans, split, run.config, labelling)
+    records.write_record(work, record, split, run.config)
     write_json(metrics, work / runs.METRICS)
 
     notebooks = [

@@ -55,7 +55,7 @@ def pretrain(
         with records.locked(folder):
             if not (run := Run.open(folder, config.device)).finished:
                 split = records.current_split(scans, config, folder)
-                fitting.deliver(run, scans, split, run.data.get("labelling"))
+                fitting.deliver(run, scans, split, run.data)
     return Run.open(folder, config.device)
 
 
@@ -86,7 +86,7 @@ def _lead(
     if (folder / runs.ENCODER).exists():
         return
     if not (folder / runs.SPLIT).exists():
-        records.write_record(folder, scans, split, config, scans.labelling)
+        records.write_record(folder, records.describe(scans, config), split, config)
     # Identical files are encoded once, or rounding would hide them from LID's count of duplicates.
     contents = split["digest"] + split["slice"]
     distinct, copy_of = np.flatnonzero(~contents.duplicated()), pd.factorize(contents)[0]

@@ -16,6 +16,7 @@ from retilid.config import LATER, Config
 from retilid.data.scans import Scans
 from retilid.errors import RetilidError
 from retilid.files import remove_partials, write_csv, write_json
+from retilid.migrations import FORMAT
 from retilid.runs import Run
 
 LIBRARIES = ("numpy", "pillow", "scikit-learn", "scipy", "timm", "torch")
@@ -26,17 +27,26 @@ def identity(config: Config) -> dict[str, Any]:
     return {name: value for name, value in asdict(config).items() if name not in ("device", "cuda_graph")}
 
 
+def weights_digest(config: Config) -> str | None:
+    """Of the file that the encoder starts from, if there is one."""
+    path = Path(config.weights).expanduser()
+    if config.weights in ("imagenet", "random") or not path.is_file():
+        return None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def aligned(scans: Scans, out: str | Path | None) -> Scans:
-    """The scans in the order of the run in `out`, if there is one. Format 1 sorted slices by name."""
+    """The scans as the run in `out` read them, if there is one."""
     if out and all(Path(out, name).expanduser().exists() for name in (runs.CONFIG, runs.SPLIT)):
-        return scans.in_order(Run.open(out).split["file"])
+        return Run.open(out).align(scans)
     return scans
 
 
 def run_name(scans: Scans, config: Config) -> str:
     """After the data and the settings. Later settings count only if changed, so that old runs are found."""
     settings = {name: x for name, x in identity(config).items() if x != LATER.get(name)}
-    key = (scans.fingerprint, settings, *filter(None, [scans.labelling]))
+    key = (scans.fingerprint, settings, *filter(None, [scans.labelling, weights_digest(config)]))
     digest = hashlib.sha256(repr(key).encode()).hexdigest()[:8]
     return f"{scans.name}-{config.method}-{config.encoder}-{digest}"
 
@@ -54,6 +64,11 @@ def run_folder(scans: Scans, config: Config, out: str | Path | None) -> Path:
     differences = [f"{name}={there[name]}, not {here[name]}" for name in here if here[name] != there[name]]
     if run.data["fingerprint"] != scans.fingerprint:
         differences.insert(0, f"other data ({run.difference(scans)})")
+    weights = {run.data["weights"], weights_digest(config)}
+    if None not in weights and len(weights) == 2 and there["weights"] == here["weights"]:
+        differences.append(f"other weights than {config.weights} now holds")
+    if run.data.get("read_by_format") == 3 and scans.table["page"].any():
+        differences.append("whole viewer pages in place of their B-scans")
     if differences:
         raise RetilidError(f"{folder} holds a run with {'; '.join(differences)}. Choose another folder.")
     if scans.labelling not in (None, run.data.get("labelling")):
@@ -68,22 +83,26 @@ def current_split(scans: Scans, config: Config, out: str | Path | None) -> pd.Da
     if not ((folder := run_folder(scans, config, out)) / runs.SPLIT).exists():
         split = scans.split(config)
         return split.assign(pretraining=split["split"])
-    return scans.table.assign(**Run.open(folder).split[SPLIT_COLUMNS[2:]])
+    return Run.open(folder).joined(scans)
 
 
-def write_record(
-    folder: Path, scans: Scans, split: pd.DataFrame, config: Config, labelling: str | None
-) -> None:
-    data = {
+def describe(scans: Scans, config: Config) -> dict[str, Any]:
+    """What a new run is made from, for `Run.data`."""
+    return {
         "name": scans.title,
         "folder": scans.source,
         "fingerprint": scans.fingerprint,
-        "labelling": labelling,
-        "classes": sorted(set(split["label"]) - {""}),
+        "labelling": scans.labelling,
         "simulated": scans.simulated,
+        "notes": list(scans.notes),
+        "weights": weights_digest(config),
     }
+
+
+def write_record(folder: Path, data: dict[str, Any], split: pd.DataFrame, config: Config) -> None:
+    data = data | {"classes": sorted(set(split["label"]) - {""})}
     versions = {"retilid": __version__} | {name: version(name) for name in LIBRARIES}
-    record = {"format": runs.FORMAT, "settings": identity(config), "data": data, "versions": versions}
+    record = {"format": FORMAT, "settings": identity(config), "data": data, "versions": versions}
     write_json(record, folder / runs.CONFIG)
     write_csv(split[SPLIT_COLUMNS], folder / runs.SPLIT)
 

@@ -19,7 +19,7 @@ from retilid.analysis.feature_space import survey
 from retilid.analysis.gradcam import Explanation, explain
 from retilid.analysis.predictions import POOLS, classify, pool
 from retilid.config import LATER, Config
-from retilid.data.catalogue import check_readable
+from retilid.data.catalogue import check_readable, notes_on
 from retilid.data.finding import list_scans
 from retilid.data.formats import read_scan
 from retilid.data.images import new_scans
@@ -30,9 +30,9 @@ from retilid.errors import RetilidError, check_choice
 from retilid.export import export_classifier, export_encoder
 from retilid.files import Paths, read_csv, write_csv
 from retilid.methods.encoders import Classifier, Encoder
+from retilid.migrations import FORMAT, as_read_by_format_3, upgraded
 from retilid.training.feed import infer
 
-FORMAT = 3
 CONFIG, SPLIT, HISTORY, METRICS = "config.json", "split.csv", "history.csv", "metrics.json"
 ENCODER, CLASSIFIER, FAMILIAR = "encoder.safetensors", "classifier.safetensors", "familiar.safetensors"
 PREDICTIONS, CV_PREDICTIONS = "test_predictions.csv", "cv_predictions.csv"
@@ -49,7 +49,9 @@ Model = TypeVar("Model", bound=nn.Module)
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Run:
-    """`data` describes the training data: its name, folder, fingerprint, classes, and whether simulated."""
+    """`data` describes what the run was made from: the scans' name, folder, fingerprint and classes, whether
+    they are simulated, the `notes` on reading them, and the digest of any file of `weights`.
+    """
 
     folder: Path
     config: Config
@@ -60,7 +62,7 @@ class Run:
         folder = Path(folder).expanduser()
         try:
             record = json.loads((folder / CONFIG).read_bytes())
-            version, settings, data = record["format"], record["settings"], record["data"]
+            version, settings, data = record["format"], record["settings"], upgraded(record)["data"]
         except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
             raise RetilidError(f"{folder} is not a run folder. Give one that `retilid run` made.") from error
         if version not in range(1, FORMAT + 1):
@@ -94,10 +96,17 @@ class Run:
 
     @property
     def test_predictions(self) -> pd.DataFrame:
+        if self.finished and not (self.folder / PREDICTIONS).exists():
+            raise RetilidError(f"{self.folder} is finished, and had no labelled test scans to predict.")
         return read_csv(self._file(PREDICTIONS), ["file", "slice", "label", "prediction", "flag"])
 
     @property
     def cv_predictions(self) -> pd.DataFrame:
+        if self.finished and not (self.folder / CV_PREDICTIONS).exists():
+            raise RetilidError(
+                f"{self.folder} is finished, and has no cross-validated estimate. A run makes one only if it "
+                "has labels of several patients, and few of them or no test set. See test_predictions."
+            )
         return read_csv(self._file(CV_PREDICTIONS), ["file", "slice", "label", "prediction"])
 
     @cached_property
@@ -146,12 +155,23 @@ class Run:
         source = data or self.data["folder"]
         if not data and source and Path(source).is_absolute() and not Path(source).exists():
             raise RetilidError(f"The run's scans are no longer in {source}. Say where they are with --data.")
-        if (scans := load_scans(source).in_order(self.split["file"])).fingerprint != self.data["fingerprint"]:
+        scans = self.align(load_scans(source))
+        if scans.fingerprint != self.data["fingerprint"]:
             raise RetilidError(
                 f"{scans.source or scans.name} does not hold the run's scans ({self.difference(scans)}). "
                 "Say where they are with --data."
             )
         return scans
+
+    def align(self, scans: Scans) -> Scans:
+        """The scans as this run read them, and in its order."""
+        if self.data.get("read_by_format") == 3:
+            scans = as_read_by_format_3(scans, self.split)
+        return scans.in_order(self.split["file"])
+
+    def joined(self, scans: Scans) -> pd.DataFrame:
+        """The table of the run's own scans, with the run's labels, patients and split."""
+        return scans.table.assign(**self.split.drop(columns=["file", "slice"]))
 
     def difference(self, scans: Scans) -> str:
         """How other scans differ from the run's own."""
@@ -173,11 +193,11 @@ class Run:
     def predict(self, paths: Paths, by: str = "scan") -> pd.DataFrame:
         """Columns file, slice, prediction, p_<CLASS>... and flag; or a row a "volume", "patient" or "folder".
 
-        `attrs["problems"]` says why files were unreadable.
+        `attrs["problems"]` says why files were unreadable, and `attrs["notes"]` what was passed over.
         """
         check_choice("unit", by, ["scan", *POOLS])
-        classifier, parts = self.classifier, []
-        for found, images in new_scans(list_scans(paths), self.config):
+        classifier, listed, parts = self.classifier, list_scans(paths), []
+        for found, images in new_scans(listed.files, self.config):
             rows, flags = np.arange(len(found)), found.pop("flag").to_numpy()
             parts.append(
                 found.join(
@@ -185,9 +205,12 @@ class Run:
                 )
             )
         scans = pd.concat(parts, ignore_index=True)
-        columns = ["file", "slice", "prediction", *(f"p_{name}" for name in self.classes), "flag"]
+        answers = ["prediction", *(f"p_{name}" for name in self.classes)]
+        scans.loc[scans["photograph"], answers] = ["", *[np.nan] * len(self.classes)]
+        columns = ["file", "slice", *answers, "flag"]
         table = scans[columns].copy() if by == "scan" else pool(identify(scans), by, self.classes)
         table.attrs["problems"] = scans["problem"][scans["problem"] != ""].tolist()
+        table.attrs["notes"] = [*listed.notes, *notes_on(listed.files, scans)]
         return table
 
     def explain(
@@ -214,7 +237,7 @@ class Run:
         return path
 
     def _readable(self, paths: Paths) -> Iterator[np.ndarray]:
-        for found, images in new_scans(list_scans(paths), self.config):
+        for found, images in new_scans(list_scans(paths).files, self.config):
             check_readable(found)
             yield images
 

@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from retilid import records
 from retilid.analysis.selection import choose
 from retilid.errors import RetilidError
 from retilid.files import Paths, write_csv
@@ -31,7 +30,7 @@ def suggest(
     run = run if isinstance(run, Run) else Run.open(run)
     target = _check_target(Path(out).expanduser()) if out else None
     scans = run.scans(data)
-    split = records.current_split(scans, run.config, run.folder)
+    split = run.joined(scans)
     known, training = split["label"], split["split"].eq("train")
     if labels is not None:
         given = scans.labelled(labels).table

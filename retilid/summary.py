@@ -75,7 +75,12 @@ def controls(run: Run) -> str:
 def cautions(run: Run) -> list[str]:
     """What a reader must know before trusting the score."""
     simulated = ["The scans are simulated. These figures say nothing about real patients."]
-    return [*simulated * run.data["simulated"], *_split_cautions(run), *_score_cautions(run)]
+    return [
+        *simulated * run.data["simulated"],
+        *run.data["notes"],
+        *_split_cautions(run),
+        *_score_cautions(run),
+    ]
 
 
 def _split_cautions(run: Run) -> Iterator[str]:
@@ -115,6 +120,11 @@ def _score_cautions(run: Run) -> Iterator[str]:
         yield f"Few scans were scored for {', '.join(few)}, so their figures are rough."
     if estimate and scores is metrics:
         yield f"Cross-validation on the training patients gives a second estimate: {_accuracy(estimate)}."
+    if estimate:
+        yield (
+            "The cross-validated estimate holds for new scans only if the labelled ones were drawn at "
+            "random. Pre-training saw those scans, though without labels, which may raise it."
+        )
     if flags := metrics.get("flags"):
         yield f"{sum(flags.values()):,} test scans are flagged ({_tally(flags)}), and count in the score."
     if metrics.get("calibration", {}).get("scans") == 0:
@@ -125,8 +135,6 @@ def _score_cautions(run: Run) -> Iterator[str]:
             f"The classifier learnt from {given:,} labels, and from {count:,} more that it guessed itself. "
             "A disease that has no label yet is taken for one that has."
         )
-        if metrics["accuracy"] is None:
-            yield "The estimate holds for new scans only if the labelled ones were drawn at random."
     if count := metrics.get("conflicting_labels"):
         yield f"{count:,} scans are copies of each other with different labels. `retilid inspect` names them."
     if (size := metrics.get("size_predicts_label")) and size["predicts"]:
@@ -160,9 +168,12 @@ def predicted(run: Run, table: pd.DataFrame, unit: str) -> Iterator[str]:
     """A table from `Run.predict`, summed up."""
     flagged = table["flag"] != ""
     calls, flags = _tally(table["prediction"][~flagged].value_counts()), table["flag"][flagged].value_counts()
-    outcomes = [calls, f"{flags.sum():,} flagged ({_tally(flags)})" * bool(flags.sum())]
+    outcomes = [calls]
+    if flags.sum():
+        outcomes.append(f"{flags.sum():,} flagged ({_tally(flags)}), and not counted in any class")
     yield f"{len(table):,} {unit}(s): {'; '.join(filter(None, outcomes))}."
     yield from table.attrs["problems"]
+    yield from table.attrs["notes"]
     if run.familiar is None:
         yield "Not calibrated, and blind to unfamiliar scans. `retilid fit` on several patients mends both."
     if run.data["simulated"]:

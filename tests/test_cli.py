@@ -9,11 +9,12 @@ import nbformat
 import pandas as pd
 import papermill
 import pytest
+from typer.testing import CliRunner
 
 import retilid
 from retilid.batch.execute import notebook_folder
 from retilid.batch.parameters import read_job
-from retilid.cli import main
+from retilid.cli import app, main
 
 NOTEBOOK_STACK = ["IPython", "ipywidgets", "nbformat", "papermill", "plotly", "umap"]
 
@@ -145,3 +146,15 @@ def test_the_wheel_carries_the_notebooks_and_the_report_template(tmp_path):
     names = zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
     notebooks = [f"retilid/notebooks/{path.name}" for path in (project / "notebooks").glob("*.ipynb")]
     assert {*notebooks, "retilid/batch/report.html"} <= set(names)
+
+
+@pytest.mark.parametrize("by", ["scan", "folder"])
+def test_predict_replaces_only_its_own_tables(run, folder, tmp_path, by):
+    out = tmp_path / "labels.csv"
+    words = ["predict", str(run.folder), str(folder / "CNV/CNV-1-1.png"), "--by", by, "--out", str(out)]
+    assert [CliRunner().invoke(app, words).exit_code for _ in range(2)] == [0, 0]
+    annotated = pd.read_csv(out).assign(label="DME").to_csv(index=False)
+    for work in ["file,label\na.png,CNV\n", annotated]:
+        out.write_text(work)
+        assert "not a table of predictions" in str(CliRunner().invoke(app, words).exception)
+        assert out.read_text() == work

@@ -259,7 +259,7 @@ def test_every_round_counts_after_scans_are_added_and_moved(own, quick, tmp_path
 def test_tables_beside_runs_and_labels_that_only_a_run_has_count_too(own, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     split = own.split.assign(label=["a", "b", "c", *[""] * 70])
-    records.write_record(own.folder, own.scans(), split, own.config, "a table's digest")
+    records.write_record(own.folder, own.data | {"labelling": "a table's digest"}, split, own.config)
     _, second, third, fourth = split["file"][:4]
     (tmp_path / "run-labels.csv").write_text(f"file,label\n{second},changed\n{third},\n{fourth},d\n")
     (tmp_path / "deleted-labels.csv").touch()

@@ -321,10 +321,18 @@ def test_fit_lays_a_table_s_split_over_the_run_s(run, tmp_path):
     copy, table = shutil.copytree(run.folder, tmp_path / "run"), run.split[["file", "label"]].assign(split="")
     table.loc[run.split["split"].eq("train").idxmax(), "split"] = "train"
     assert retilid.fit(copy, save(table, tmp_path)).split["split"].equals(run.split["split"])
-    table["split"] = np.where(table.index % 18 < 3, "test", "")
-    assert (
-        retilid.fit(copy, save(table, tmp_path)).split["split"].eq("test").equals(table["split"].eq("test"))
-    )
+    table["split"] = np.where(table.index % 18 < 3, "test", "train")
+    assert retilid.fit(copy, save(table, tmp_path)).split["split"].equals(table["split"])
+
+
+@pytest.mark.parametrize("word", ["val", "test"])
+def test_one_held_out_row_does_not_return_the_test_set_to_training(run, tmp_path, word):
+    copy, table = shutil.copytree(run.folder, tmp_path / "run"), run.split[["file", "label"]].assign(split="")
+    row, tested = run.split["split"].eq("train").idxmax(), run.split["split"] == "test"
+    table.loc[row, "split"] = word
+    fitted = retilid.fit(copy, save(table[:-3], tmp_path))
+    assert fitted.split["split"][tested].eq("test").all() and fitted.split["split"][row] == word
+    assert "3 scans that had a label before have none" in " ".join(summary.cautions(fitted))
 
 
 def test_known_patients_last_until_a_table_names_others(copy, table, quick, tmp_path):

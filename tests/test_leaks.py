@@ -115,7 +115,7 @@ def test_the_catalogue_is_reused_until_a_file_changes_even_in_disguise(tmp_path,
 
 def test_worker_processes_find_what_threads_do(scans, monkeypatch):
     monkeypatch.setattr("retilid.data.parallel.BATCH_BYTES", 2**22)
-    monkeypatch.setattr(catalogue, "cache_entry", lambda *_: scans.folder / "none")
+    monkeypatch.setattr("retilid.data.scans.scans_entry", lambda *_: scans.folder / "none")
     monkeypatch.setattr(catalogue, "SETTLED", 10**9)
     pd.testing.assert_frame_equal(retilid.load_scans(scans.folder).table, scans.table)
 

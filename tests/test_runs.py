@@ -110,6 +110,24 @@ def test_other_settings_data_and_folders_are_refused(run, own_folder, quick):
         retilid.pretrain(own_folder, quick(), own_folder)
 
 
+def test_a_replaced_weights_file_makes_another_run(run, scans, quick, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = quick(weights=str(run.export(tmp_path / "start.safetensors")), epochs=1)
+    first = retilid.pretrain(scans, config, evaluate=False)
+    assert retilid.pretrain(scans, config, evaluate=False).folder == first.folder
+    first.export(tmp_path / "next.safetensors").replace(config.weights)
+    assert retilid.pretrain(scans, config, evaluate=False).folder != first.folder
+    with pytest.raises(RetilidError, match="other weights"):
+        retilid.pretrain(scans, config, first.folder)
+
+
+def test_a_finished_run_is_not_called_unfinished(run, tmp_path):
+    shutil.copytree(run.folder, tmp_path / "run", ignore=shutil.ignore_patterns("*_predictions.csv"))
+    for name in ("cv_predictions", "test_predictions"):
+        with pytest.raises(RetilidError, match="is finished"):
+            getattr(Run.open(tmp_path / "run"), name)
+
+
 def test_unlabelled_scans_give_an_encoder_under_runs(folder, quick, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run = retilid.pretrain(folder / "CNV", quick(batch_size=64))  # fewer scans than a batch
@@ -150,6 +168,20 @@ def test_a_saved_run_still_opens_whole(version):
     if version > 1:
         noise = np.random.default_rng(0).normal(size=(1, 128))
         assert run.familiar.distance(noise) > 1 and run.metrics["calibration"]["scans"] == 24
+
+
+def test_a_format_3_run_keeps_its_scans_though_more_files_are_now_read(tmp_path):
+    saved = Path(__file__).parent
+    run = Run.open(shutil.copytree(saved / "format-3/run", tmp_path / "run"), "cpu")
+    data = shutil.copytree(saved / "format-1/simulated-scans", tmp_path / "data")
+    Image.open(next(data.glob("CNV/*"))).save(data / "CNV/passed-over.webp")
+    for _ in range(2):  # also once `fit` has written the record anew
+        assert run.scans(data).table["file"].equals(run.split["file"])
+        run = retilid.fit(run, data=data)
+    assert "1 scan(s) could not be read when" in repr(run.scans())
+    (data / "CNV/passed-over.webp").rename(data / "CNV/added.png")
+    with pytest.raises(RetilidError, match="are new"):
+        run.scans()
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path):

@@ -88,11 +88,11 @@ def test_unclear_layouts_are_refused(tmp_path, names, message):
         splits(tree(tmp_path, *names))
 
 
-def test_cache_is_mapped_reused_elsewhere_and_follows_the_files(own_folder, scans, quick):
+def test_cache_is_mapped_reused_and_follows_the_files(own_folder, quick):
     before = sorted(own_folder.rglob("*"))
     images = retilid.load_scans(own_folder).images(quick())
     assert isinstance(images, np.memmap) and (images.shape, images.dtype) == ((72, 55, 128), np.uint8)
-    assert images.filename == scans.images(quick()).filename
+    assert images.filename == retilid.load_scans(own_folder).images(quick()).filename
     assert sorted(own_folder.rglob("*")) == before
 
     shutil.copy(own_folder / "DME/DME-2-1.png", own_folder / "CNV/CNV-1-1.png")

@@ -10,6 +10,7 @@ from torch import Tensor
 from retilid.augment import margins, plain_views
 from retilid.config import Config
 from retilid.data.images import stored_shape
+from retilid.data.pages import find_bscan
 from retilid.data.retina import prepare, resize
 from retilid.devices import cudnn_settings, pick_device, place
 from retilid.methods.encoders import Classifier
@@ -50,8 +51,9 @@ class Explanation:
 def explain(
     classifier: Classifier, classes: list[str], scan: np.ndarray, config: Config, label: str | None = None
 ) -> Explanation:
-    """The Grad-CAM of a class, by default the predicted one, carried back through crop and flattening."""
-    prepared, band = prepare(scan, stored_shape(config), config.flatten)
+    """The Grad-CAM of a class, by default the predicted one, carried back onto the scan or its page."""
+    box = find_bscan(scan)
+    prepared, band = prepare(scan[box], stored_shape(config), config.flatten)
     device = pick_device(config.device)
     views = plain_views(torch.tensor(prepared, device=device)[None], config)
     with torch.no_grad(), cudnn_settings(autotune=False):  # as in `infer`, so that the probabilities agree
@@ -61,4 +63,6 @@ def explain(
 
     (top, left), (rows, columns) = margins(prepared.shape, config), prepared.shape
     heat = np.pad(resize(heat, (rows - 2 * top, columns - 2 * left)), ((top, top), (left, left)))
-    return Explanation(scan, band.paste(heat, scan.shape), classes[target], float(probabilities[target]))
+    page = np.zeros(scan.shape, np.float32)
+    page[box] = band.paste(heat, scan[box].shape)
+    return Explanation(scan, page, classes[target], float(probabilities[target]))

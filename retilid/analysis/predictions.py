@@ -1,16 +1,31 @@
 """Tables of predictions: a row a scan, or pooled into a row a volume, patient or folder."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
 from retilid.analysis.familiarity import Familiar
 from retilid.config import Config
+from retilid.errors import RetilidError
 from retilid.methods.encoders import Classifier
 from retilid.training.feed import infer
 
 POOLS = ("volume", "patient", "folder")
-UNUSABLE = ("unreadable", "blank", "not_bscan")
+HEADER = rb'(file,slice|\w+,file,scans),prediction(,[pn]_[^,]*|,"[pn]_([^"]|"")*")+,flag\n'
+UNUSABLE = ("unreadable", "blank", "not_bscan", "upside_down", "circular")
+
+
+def check_replaceable(path: Path) -> None:
+    """Refuse a file unless it is new, or has the columns of a table of predictions and no others."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        header = file.readline(2**16)
+    if header and not re.fullmatch(HEADER, header):
+        raise RetilidError(f"{path} exists and is not a table of predictions. Give --out a new name.")
 
 
 def tabulate(logits: np.ndarray, classes: list[str]) -> pd.DataFrame:
@@ -40,8 +55,8 @@ def classify(
 def pool(scans: pd.DataFrame, by: str, classes: list[str]) -> pd.DataFrame:
     """Mean probabilities over the scans of each volume, patient or folder, and how many were called what.
 
-    A scan of no known patient or volume goes by its volume, or else alone. Images that are no B-scan have no
-    say. A row takes a flag that half of its scans share.
+    A scan of no known patient or volume goes by its volume, or else alone. Images that are no ordinary B-scan
+    have no say. A row takes a flag that half of its scans share.
     """
     alone = scans["volume"].where(scans["volume"] != "", scans["file"])
     folders = scans["file"].str.replace(r"[\\/]?[^\\/]*$", "", regex=True).replace("", ".")

@@ -4,6 +4,7 @@ import hashlib
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,12 @@ import numpy as np
 import pandas as pd
 
 from retilid.data import appearance, copies
-from retilid.data.cache import cache_entry
+from retilid.data.cache import made_once, stamp
 from retilid.data.formats import read_slices
+from retilid.data.formats.slices import Slice
+from retilid.data.pages import bscan
 from retilid.data.parallel import each_file
-from retilid.errors import RetilidError
+from retilid.errors import RetilidError, some
 from retilid.files import read_csv, write_csv
 
 UNREADABLE = {"slice": "", "width": 0, "height": 0, "flag": "unreadable", "person": "", "series": ""}
@@ -22,27 +25,43 @@ TEXT = ["file", "slice", "flag", "person", "series", "digest", "problem"]
 SETTLED = 2  # seconds; a younger file could change again without its time stamps showing it
 
 
+def _record(scan: Slice, shrink: Callable[[np.ndarray], np.ndarray]) -> dict[str, Any]:
+    pixels = scan.pixels if scan.photograph else bscan(scan.pixels)
+    stated = "not_bscan" if scan.photograph else "circular" if scan.circular else ""
+    return {
+        "width": pixels.shape[1],
+        "height": pixels.shape[0],
+        "flag": stated or appearance.screen(pixels),
+        "person": scan.person,
+        "series": scan.series,
+        "photograph": scan.photograph,
+        "page": pixels.shape != scan.pixels.shape,
+        "problem": "",
+        "image": shrink(pixels),
+    }
+
+
 def examine(path: Path, shrink: Callable[[np.ndarray], np.ndarray]) -> list[dict[str, Any]]:
     """A record of each scan in a file, with `shrink` of it as its `image`; or one with the `problem`."""
     try:
-        records = [
-            {
-                "slice": str(number),
-                "width": scan.pixels.shape[1],
-                "height": scan.pixels.shape[0],
-                "flag": "not_bscan" if scan.photograph else appearance.screen(scan.pixels),
-                "person": scan.person,
-                "series": scan.series,
-                "photograph": scan.photograph,
-                "problem": "",
-                "image": shrink(scan.pixels),
-            }
-            for number, scan in enumerate(read_slices(path))
-        ]
+        records = [{"slice": str(n)} | _record(scan, shrink) for n, scan in enumerate(read_slices(path))]
     except RetilidError as error:
         nothing = shrink(np.zeros((8, 8), np.uint8))
-        return [UNREADABLE | {"photograph": False, "problem": str(error), "image": nothing}]
+        return [UNREADABLE | {"photograph": False, "page": False, "problem": str(error), "image": nothing}]
     return records if len(records) != 1 else [records[0] | {"slice": ""}]
+
+
+def notes_on(files: list[str], table: pd.DataFrame) -> list[str]:
+    """Lines on the files that gave no row of the table, and on those that were not used whole."""
+    lines = []
+    if empty := sorted(set(files) - set(table["file"])):
+        lines.append(f"Passed over {len(empty):,} DICOM file(s) without an image: {some(empty)}.")
+    if len(pages := table["file"][table["page"]]):
+        lines.append(
+            f"{len(pages):,} picture(s) are a viewer's pages, such as {pages.iloc[0]}. "
+            "The largest B-scan in each is used alone."
+        )
+    return lines
 
 
 def check_readable(table: pd.DataFrame) -> None:
@@ -66,24 +85,13 @@ def _survey(folder: Path, files: list[str]) -> pd.DataFrame:
     return table.assign(copy=copies.number_copies(thumbnails, table["digest"] + table["slice"]))
 
 
-def _stamp(path: Path) -> tuple[int, ...]:
-    with suppress(OSError):
-        status = path.stat()
-        return status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino
-    return (0,)
-
-
-def catalogue(folder: Path, files: list[str]) -> pd.DataFrame:
-    """A row for each scan in these files. Near-identical scans share their `copy` number.
-
-    It is cached until a file's size or time stamps change.
-    """
-    stamps = [_stamp(folder / file) for file in files]
-    path = cache_entry("catalogue.csv", str(folder), files, stamps)
+def catalogue(folder: Path, files: list[str], cache: Path) -> pd.DataFrame:
+    """A row for each scan in these files, kept in their `cache`. Copies share their `copy` number."""
+    path = cache / "catalogue.csv"
     if path.exists():
         return read_csv(path, TEXT)
-    settled = max(stamps)[0] / 1e9 < time.time() - SETTLED
+    settled = max(stamp(folder / file) for file in files)[0] / 1e9 < time.time() - SETTLED
     table = _survey(folder, files)
     if settled and table["problem"].eq("").all():
-        write_csv(table, path)
+        made_once(path, partial(write_csv, table))
     return table

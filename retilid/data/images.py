@@ -10,9 +10,10 @@ import pandas as pd
 
 from retilid.config import Config
 from retilid.data import retina
-from retilid.data.cache import cache_entry, made_once
+from retilid.data.cache import key, made_once
 from retilid.data.catalogue import examine
 from retilid.data.formats import read_slices
+from retilid.data.pages import bscan
 from retilid.data.parallel import each_file
 from retilid.errors import RetilidError
 from retilid.files import save_rows
@@ -30,28 +31,33 @@ def _prepare(scan: np.ndarray, config: Config) -> np.ndarray:
 
 
 def _prepare_file(path: Path, config: Config) -> list[np.ndarray]:
-    return [_prepare(scan.pixels, config) for scan in read_slices(path)]
+    return [_prepare(bscan(scan.pixels), config) for scan in read_slices(path)]
 
 
-def cached_images(folder: Path, files: pd.Series, fingerprint: str, config: Config) -> np.ndarray:
+def cached_images(
+    folder: Path, files: pd.Series, fingerprint: str, cache: Path, config: Config
+) -> np.ndarray:
     """The prepared scans as a read-only, memory-mapped (n, height, width) uint8 array."""
     shape = stored_shape(config)
 
     def make(target: Path) -> None:
-        paths = [folder / file for file in files.unique()]
+        counts = files.value_counts(sort=False)
+        paths = [folder / str(file) for file in counts.index]
         parts = each_file(partial(_prepare_file, config=config), paths, "Preparing scans")
-        save_rows((image for part in parts for image in part), (len(files), *shape), np.uint8, target)
+        images = (image for part, count in zip(parts, counts, strict=True) for image in part[:count])
+        save_rows(images, (len(files), *shape), np.uint8, target)
 
-    return np.load(made_once(cache_entry("scans.npy", fingerprint, shape, config.flatten), make), "r")
+    return np.load(made_once(cache / f"{key(fingerprint, shape, config.flatten)}.npy", make), "r")
 
 
-def new_scans(files: list[Path], config: Config) -> Iterator[tuple[pd.DataFrame, np.ndarray]]:
+def new_scans(files: list[str], config: Config) -> Iterator[tuple[pd.DataFrame, np.ndarray]]:
     """Chunk by chunk and with no cache: what `examine` finds in these files, and the prepared scans."""
-    found = each_file(partial(examine, shrink=partial(_prepare, config=config)), files, "Preparing scans")
+    paths = [Path(file) for file in files]
+    found = each_file(partial(examine, shrink=partial(_prepare, config=config)), paths, "Preparing scans")
     records: list[dict[str, Any]] = []
     seen = False
     for number, (file, part) in enumerate(zip(files, found, strict=True), 1):
-        records += [{"file": str(file)} | record for record in part]
+        records += [{"file": file} | record for record in part]
         if records and (len(records) >= CHUNK or number == len(files)):
             table, records, seen = pd.DataFrame(records), [], True
             yield table.drop(columns="image"), np.stack(table["image"].tolist())

@@ -8,7 +8,7 @@ from PIL import Image
 from tqdm.auto import tqdm
 
 from retilid.data import simulator
-from retilid.data.cache import cache_entry, made_once
+from retilid.data.cache import made_once, phantoms_entry
 from retilid.data.formats import read_scan
 from retilid.errors import RetilidError
 
@@ -48,4 +48,4 @@ def lesion_mask(path: Path) -> np.ndarray:
 
 def builtin_folder() -> Path:
     """The default data, simulated into the cache on first use."""
-    return made_once(cache_entry("phantoms"), write_phantoms)
+    return made_once(phantoms_entry(), write_phantoms)

@@ -10,13 +10,15 @@ import pandas as pd
 
 from retilid.config import Config
 from retilid.data import phantoms, public
-from retilid.data.catalogue import catalogue, check_readable
+from retilid.data.cache import scans_entry
+from retilid.data.catalogue import catalogue, check_readable, notes_on
 from retilid.data.finding import find_files
 from retilid.data.formats import read_scan
 from retilid.data.groups import find_groups, link
 from retilid.data.images import cached_images
 from retilid.data.labels import apply_labels
 from retilid.data.layouts import places
+from retilid.data.pages import bscan
 from retilid.data.patients import identify
 from retilid.data.splits import assign_splits, check_split
 from retilid.errors import RetilidError
@@ -41,6 +43,7 @@ class Scans:
     folder: Path
     table: pd.DataFrame
     simulated: bool
+    cache: Path
     from_table: bool = False  # the labels are a table's, not the folders'
     notes: tuple[str, ...] = ()  # what was passed over in reading the folder and the tables
 
@@ -48,7 +51,7 @@ class Scans:
         return len(self.table)
 
     def __repr__(self) -> str:
-        return f"{self.title}: {len(self):,} scans"
+        return "\n".join([f"{self.title}: {len(self):,} scans", *self.notes])
 
     @property
     def own_data(self) -> bool:
@@ -94,13 +97,13 @@ class Scans:
         return check_split(assign_splits(self.table, config.test_share, config.drop_leaks))
 
     def read(self, row: int) -> np.ndarray:
-        """A scan as it was saved, (height, width) uint8."""
-        return read_scan(self.folder / self.table["file"][row], self.table["slice"][row])
+        """A scan as it was saved, without any page around it: (height, width) uint8."""
+        return bscan(read_scan(self.folder / self.table["file"][row], self.table["slice"][row]))
 
     def images(self, config: Config) -> np.ndarray:
         """The prepared scans, (n, height, width) uint8 in the table's order, from the cache."""
         check_readable(self.table)
-        return cached_images(self.folder, self.table["file"], self.fingerprint, config)
+        return cached_images(self.folder, self.table["file"], self.fingerprint, self.cache, config)
 
 
 def _locate(data: str | Path | None) -> tuple[str, str | None, Path]:
@@ -128,9 +131,9 @@ def load_scans(folder: str | Path | None = None, labels: Paths | None = None) ->
     """
     name, source, folder = _locate(folder)
     found = find_files(folder)
-    files = found.files
+    files, cache = found.files, scans_entry(folder, found.files)
     placed = places(files).set_axis(files)
-    table = identify(catalogue(folder, files)).join(placed, "file")
+    table = identify(catalogue(folder, files, cache)).join(placed, "file")
     table["linked"] = link(table["linked"], table["copy"])
     table["group"] = find_groups(table)
     odd = table["flag"] == "not_bscan"
@@ -141,5 +144,7 @@ def load_scans(folder: str | Path | None = None, labels: Paths | None = None) ->
     parents = [folder / parent for parent in {file.rpartition("/")[0] for file in files}]
     around = {place for parent in parents for place in [parent, *parent.parents]}
     simulated = any((place / phantoms.NOTICE).exists() for place in around)
-    scans = Scans(name, source, folder, table, simulated, notes=found.notes)
+    scans = Scans(
+        name, source, folder, table, simulated, cache, notes=(*found.notes, *notes_on(files, table))
+    )
     return scans if labels is None else scans.labelled(labels)
