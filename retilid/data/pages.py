@@ -145,8 +145,10 @@ def find_bscan(picture: np.ndarray) -> Box:
     if not strips and not (lettered and _is_bscan(page, Box(rows, columns))):
         return Box.around(picture)
 
-    # Black rows above and below may be the scan's own vitreous and sclera.
+    # Black rows above and below may be the scan's own vitreous and sclera, but not beyond a white wedge.
     own = page[:, columns].max(1) < 60
+    own[: rows.start] &= np.mean(page[rows, columns][:3] >= 240) < 0.02
+    own[rows.stop :] &= np.mean(page[rows, columns][-3:] >= 240) < 0.02
     own[rows] = True
     rows = next(run for run in _runs(own) if run.start <= rows.start < run.stop)
     return Box(_enlarged(rows, step, len(picture)), _enlarged(columns, step, picture.shape[1]))
