@@ -67,16 +67,19 @@ def _csv_sheets(path: Path) -> list[Sheet]:
     if text is None:
         raise RetilidError(f"{path} is not UTF-8 text. {SAVE_AS_UTF8}")
     encoding = "utf_8_sig" if text.encoding == "utf_8" and text.bom else text.encoding
-    return [Sheet(repr(mark), _parse(str(text), mark), mark, encoding) for mark in SEPARATORS]
+    lines = io.StringIO(str(text), None).readlines()
+    while lines and not lines[-1].strip(SEPARATORS + "\n"):  # a spreadsheet may save a million empty rows
+        lines.pop()
+    return [Sheet(repr(mark), _parse(lines, mark), mark, encoding) for mark in SEPARATORS]
 
 
-def _parse(text: str, mark: str) -> Grid:
+def _parse(lines: list[str], mark: str) -> Grid:
     reader = partial(csv.reader, delimiter=mark, skipinitialspace=True)
-    grid = dict(enumerate(reader(io.StringIO(text, None)), 1))
+    grid = dict(enumerate(reader(lines), 1))
     spanning = [number for number, row in grid.items() if "\n" in "".join(row)]
     if spanning and any(map(is_header, grid.values())):
         try:  # a note may span lines, but a stray quote would swallow the rows after it
-            list(reader(io.StringIO(text, None), strict=True))
+            list(reader(lines, strict=True))
         except csv.Error as error:
             raise csv.Error(f"a quote is left open, in row {spanning[-1]} or before") from error
     return grid
