@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from retilid.data.groups import id_keys
+from retilid.data.names import ROBOFLOW, originals
 from retilid.data.splits import FOLDS, assign_folds
 
 ORDER = ["train", "val", "test", "dropped"]
@@ -20,7 +22,7 @@ def counts(split: pd.DataFrame) -> pd.DataFrame:
     table = table.reindex([name for name in ORDER if name in table.index]).rename_axis(
         index=None, columns=None
     )
-    patients = split["patient"].where(split["patient"] != "").groupby(split["split"]).nunique()
+    patients = id_keys(split["patient"]).where(split["patient"] != "").groupby(split["split"]).nunique()
     return table.assign(**{"all scans": table.sum(axis=1), "known patients": patients})
 
 
@@ -66,14 +68,81 @@ def _sets(names: pd.Series, keys: pd.Series) -> list[list[str]]:
     return list(found.values())
 
 
+def _is_inferred(table: pd.DataFrame) -> pd.Series:
+    """Which scans' patient was inferred. The split of a run from before inference lacks that column."""
+    return (table["patient"] != "") & (table["patient"] == table.get("inferred", ""))
+
+
+def inferred_patients(table: pd.DataFrame) -> dict[str, Any]:
+    """How many patients were inferred from names, with the first, a middle and the last as examples."""
+    scans = table[_is_inferred(table)]
+    firsts = scans.drop_duplicates("patient")
+    examples = firsts.iloc[[0, len(firsts) // 2, -1]] if len(firsts) > 3 else firsts
+    return {
+        "patients": len(firsts),
+        "scans": len(scans),
+        "examples": dict(zip(examples["file"], examples["patient"], strict=True)),
+    }
+
+
+def respelt_patients(table: pd.DataFrame) -> list[list[str]]:
+    """The sets of ids that are taken for one patient's, such as 0041 and 41."""
+    ids = table["patient"].drop_duplicates()
+    keys = id_keys(ids)
+    return _sets(ids[keys.duplicated(keep=False)], keys)
+
+
+def _only_a_picture(table: pd.DataFrame) -> pd.Series:
+    """Which scans have, for a patient, only the name of the picture that Roboflow made them from."""
+    scans = table[_is_inferred(table) & table["file"].str.contains(ROBOFLOW)]
+    pairs = zip(scans["patient"], originals(scans["file"].tolist()), strict=True)
+    same = [patient.rpartition("/")[2] == original for patient, original in pairs]
+    return pd.Series(same, scans.index, bool).reindex(table.index, fill_value=False)
+
+
+def _renumbered(table: pd.DataFrame) -> pd.Series:
+    """Which scans have an inferred patient whose number holds only within a split or a class: train/7."""
+    return _is_inferred(table) & table["patient"].str.contains("/") & ~_only_a_picture(table)
+
+
+def patient_cautions(table: pd.DataFrame) -> list[str]:
+    """What a reader of a score should know of how the patients were found. `table` may be a run's split."""
+    cautions, inferred = [], inferred_patients(table)
+    if inferred["patients"]:
+        examples = ", ".join(f"{patient} for {file}" for file, patient in inferred["examples"].items())
+        cautions.append(
+            f"{inferred['patients']:,} patients of {inferred['scans']:,} scans were inferred from names, "
+            f"such as {examples}. If that is wrong, give a label table with a patient column."
+        )
+    if pictures := int(_only_a_picture(table).sum()):
+        cautions.append(
+            f"The names of {pictures:,} scans tell only which picture each was made from. Whether two such "
+            "pictures show one patient cannot be checked."
+        )
+    if _renumbered(table).any():
+        cautions.append(
+            "The numbers in the names start afresh in each split or class, and were taken for different "
+            "patients. Whether a patient is in two splits cannot be checked."
+        )
+    if respelt := respelt_patients(table):
+        cautions.append(
+            f"{len(respelt):,} patient id(s) are written in more than one way, such as "
+            f"{' and '.join(respelt[0])}. Each is taken for one patient, and kept on one side."
+        )
+    return cautions
+
+
 def audit(split: pd.DataFrame) -> dict[str, Any]:
     """The findings on a table from `assign_splits`, as `retilid inspect --json` prints them."""
     names, copy, labelled = scan_names(split), split["copy"], split["label"] != ""
-    labels = split["label"].where(labelled)
+    labels, unknown = split["label"].where(labelled), split["patient"] == ""
     return {
         "scans": len(split),
-        "patients": int(split["patient"][split["patient"] != ""].nunique()),
-        "unknown_patient": int(split["patient"].eq("").sum()),
+        "patients": int(id_keys(split["patient"])[~unknown].nunique()),
+        "unknown_patient": int(unknown.sum()),
+        "inferred_patients": inferred_patients(split),
+        "respelt_patients": respelt_patients(split),
+        "patient_cautions": patient_cautions(split),
         "largest_group": int(split["group"].value_counts().max()),
         "volumes": int(split["volume"][split["volume"] != ""].nunique()),
         "classes": labels.value_counts().sort_index().to_dict(),
@@ -84,6 +153,7 @@ def audit(split: pd.DataFrame) -> dict[str, Any]:
         "duplicates": _sets(names[copy.duplicated(keep=False)], copy),
         "conflicts": _sets(names[labels.groupby(copy).transform("nunique") > 1], copy),
         "leaks": names[split["leak"]].tolist(),
+        "unchecked_for_leaks": int((unknown | _only_a_picture(split) | _renumbered(split)).sum()),
         "blank": names[split["flag"] == "blank"].tolist(),
         "not_bscan": names[split["flag"] == "not_bscan"].tolist(),
         "unreadable": split["problem"][split["problem"] != ""].tolist(),
@@ -97,12 +167,25 @@ def findings(found: dict[str, Any]) -> list[str]:
         example = items and (" and ".join(items[0][:2]) if isinstance(items[0], list) else items[0])
         return f"{what}: {len(items):,}, such as {example}." if items else f"{what}: none."
 
+    leaks = "Training or val scans that leak a held-out patient, volume or copy"
+    unchecked = (
+        f"cannot be checked for {found['unchecked_for_leaks']:,} scans, whose patient is not known. "
+        "Give a label table with a patient column."
+    )
+    if not found["unchecked_for_leaks"]:
+        leaks = tally(found["leaks"], leaks)
+    elif found["leaks"]:
+        leaks = f"{tally(found['leaks'], leaks)} There may be more: it {unchecked}"
+    else:
+        leaks = f"{leaks}: {unchecked}"
+
     lines = [
         f"Known patients: {found['patients']:,}. Scans of unknown patients: {found['unknown_patient']:,}.",
+        *found["patient_cautions"],
         f"Scans in the largest group that must stay on one side: {found['largest_group']:,}.",
         tally(found["duplicates"], "Sets of identical or near-identical scans"),
         tally(found["conflicts"], "Such sets with conflicting labels"),
-        tally(found["leaks"], "Training or val scans that leak a held-out patient, volume or copy"),
+        leaks,
         tally(found["blank"] + found["not_bscan"], "Images that are blank or look like no B-scan"),
     ]
     if size := found["size_predicts_label"]:

@@ -4,7 +4,10 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from retilid.data.names import has_id, id_key
+
 LEAST_FOLDERS = 5  # fewer inside a class folder are more likely "left" and "right" than patients
+FEW_LEFT = 0.2  # of a class
 
 
 def connect(these: np.ndarray, those: np.ndarray, count: int) -> np.ndarray:
@@ -23,19 +26,40 @@ def link(*keys: pd.Series) -> np.ndarray:
     return pd.factorize(connect(np.tile(rows, len(keys)), np.concatenate(firsts), len(rows)))[0]
 
 
-def find_groups(table: pd.DataFrame) -> np.ndarray:
-    """The groups that the files themselves show (`linked`), joined by patient.
+def id_keys(patients: pd.Series) -> pd.Series:
+    return patients.map({patient: id_key(patient) for patient in patients.unique()})
 
-    Where the patient is unknown, a subfolder of a class is probably one, and is kept whole unless the given
-    split already divides it. A `person` from names or headers stands unless a table makes more of them than
-    two eyes would explain.
+
+def _likely_folders(table: pd.DataFrame) -> pd.Series:
+    """A class's subfolder is probably one patient, unless a given split divides it or patients are known.
+
+    An inferred patient counts as known only in folders that cannot be people, such as dates.
     """
     folder = table["subfolder"]
     siblings = folder.groupby(folder.str.rpartition("/")[0]).transform("nunique")
     undivided = table["split"].groupby(folder).transform("nunique") == 1
-    likely = folder.where((table["patient"] == "") & (siblings >= LEAST_FOLDERS) & undivided, "")
-    renamed = table["patient"].where(table["patient"] != table["own_patient"])
-    believed = (
-        table["person"].astype(str).where(renamed.groupby(table["person"]).transform("nunique") <= 2, "")
-    )
-    return link(table["linked"], table["patient"].str.casefold(), believed, likely)
+    personal = folder.map({name: has_id(name.rpartition("/")[2]) for name in folder.unique()})
+    unsure = (table["patient"] == "") | ((table["patient"] == table["inferred"]) & personal)
+    return folder.where(unsure & (siblings >= LEAST_FOLDERS) & undivided, "")
+
+
+def _left_over(table: pd.DataFrame) -> pd.Series:
+    """The few scans that inference passed over stay together: a surname may read as an eye, or as a month."""
+    unknown = table["patient"] == ""
+    inferred = ~unknown & (table["patient"] == table["inferred"])
+    few = inferred.groupby(table["label"]).transform("mean") >= 1 - FEW_LEFT
+    return ("left over in " + table["split"]).where(unknown & few, "")
+
+
+def find_groups(table: pd.DataFrame) -> np.ndarray:
+    """The groups that the files themselves show (`linked`), joined by patient.
+
+    A `person` from names or headers stands unless a table makes more of them than two eyes would explain.
+    An `inferred` patient stands unless a table divides them at all.
+    """
+    renamed = id_keys(table["patient"]).where(table["patient"] != table["own_patient"])
+    person, inferred = table["person"].astype(str), id_keys(table["inferred"])
+    person = person.where(renamed.groupby(person).transform("nunique") <= 2, "")
+    inferred = inferred.where(renamed.groupby(inferred).transform("nunique") <= 1, "")
+    patient = id_keys(table["patient"])
+    return link(table["linked"], patient, person, inferred, _likely_folders(table), _left_over(table))

@@ -23,24 +23,10 @@ PATIENT_FOLDER = re.compile(r"(?:patient|pat|pt|participant|subject|subj|sub|p(?
 SLICE_FOLDER = re.compile(r"(?:^|/)((AMD|DME|NORMAL)(?:\d+(?=/TIFFs/)| ?\(\d+\)))(?:\.E2E)?/", re.I)
 
 
-def _shared(folders: Iterable[list[str]]) -> list[str]:
+def shared_folders(folders: Iterable[list[str]]) -> list[str]:
+    """The folders with which all of these paths begin."""
     levels = zip(*folders, strict=False)
     return [names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels)]
-
-
-def owners(files: list[str]) -> pd.DataFrame:
-    """For each POSIX path, its `patient` and, if it is one slice in a folder of them, that `volume`."""
-    rows = []
-    above = max(len(_shared(file.split("/")[:-1] for file in files)) - 1, 0)  # a project, such as p2041
-    for file in files:
-        *folders, name = file.split("/")
-        if slices := SLICE_FOLDER.search(file):
-            rows.append((slices[1], "/".join(folders)))
-        elif named := PATIENT_FILE.match(name):
-            rows.append((named[1], ""))
-        else:
-            rows.append((next(filter(PATIENT_FOLDER.fullmatch, folders[above:][::-1]), ""), ""))
-    return pd.DataFrame(rows, columns=["patient", "volume"])
 
 
 def folded(text: str) -> str:
@@ -76,7 +62,7 @@ def _wrapper(folders: dict[str, list[str]], example: str) -> list[str]:
         )
     if above_splits:
         return list(*above_splits)
-    shared = _shared(folders.values())
+    shared = shared_folders(folders.values())
     *parents, name = example.split("/")
     if slices := SLICE_FOLDER.search(example):
         return shared[: example.count("/", 0, slices.start(1))]

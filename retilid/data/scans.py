@@ -19,7 +19,7 @@ from retilid.data.images import cached_images
 from retilid.data.labels import apply_labels
 from retilid.data.layouts import places
 from retilid.data.pages import bscan
-from retilid.data.patients import identify
+from retilid.data.patients import identify, reconsider
 from retilid.data.splits import assign_splits, check_split
 from retilid.errors import RetilidError
 from retilid.files import Paths, as_paths
@@ -34,7 +34,8 @@ class Scans:
     """`table` has a row a scan. Its text columns are "" where the data do not say.
 
     `file` is relative to `folder`, and `slice` counts within it. `label`, `patient`, `volume` and `split` are
-    as given. Near-identical scans share a `copy` number, and a `group` must not be split. `flag` and
+    as given, and `inferred` is the patient that names suggest where nothing states one.
+    Near-identical scans share a `copy` number, and a `group` must not be split. `flag` and
     `problem` mark what is no B-scan or cannot be read; a `stray` is a photograph among the B-scans.
     """
 
@@ -84,6 +85,7 @@ class Scans:
     def labelled(self, labels: Paths) -> "Scans":
         """The same scans with the labels of one or more CSV or xlsx tables, and no others."""
         table, notes = apply_labels(self.table, list(dict.fromkeys(as_paths(labels))), self.classes)
+        table = reconsider(table, self.classes)
         table["group"] = find_groups(table)
         return replace(self, table=table, from_table=True, notes=(*self.notes, *notes))
 
@@ -133,7 +135,7 @@ def load_scans(folder: str | Path | None = None, labels: Paths | None = None) ->
     found = find_files(folder)
     files, cache = found.files, scans_entry(folder, found.files)
     placed = places(files).set_axis(files)
-    table = identify(catalogue(folder, files, cache)).join(placed, "file")
+    table = identify(catalogue(folder, files, cache).join(placed, "file"), for_split=True)
     table["linked"] = link(table["linked"], table["copy"])
     table["group"] = find_groups(table)
     odd = table["flag"] == "not_bscan"
