@@ -133,8 +133,8 @@ def test_a_hundred_thousand_kermany_names_split_by_patient():
     files = [
         f"{label}/{label}-{p}-{i}.jpeg" for i, (label, p) in enumerate(zip(labels, patients, strict=True))
     ]
-    table = identify(pd.DataFrame({"file": files}).assign(slice="", person="", series=""))
-    table = table.join(places(files).set_axis(files), "file").assign(stray=False)
+    table = places(files).assign(file=files, slice="", person="", series="", stray=False)
+    table = identify(table, for_split=True)
     split = assign_splits(table.assign(group=find_groups(table)), 0.2, True)["split"]
     assert split.groupby(patients).nunique().max() == 1
     assert split.eq("test").groupby(np.array(labels)).mean().between(0.17, 0.23).all()

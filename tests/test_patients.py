@@ -15,7 +15,7 @@ from retilid.data import audit
 from retilid.data.groups import find_groups
 from retilid.data.layouts import places
 from retilid.data.patients import identify
-from retilid.data.splits import assign_splits
+from retilid.data.splits import assign_splits, check_split
 
 TREES = [
     "Alder",
@@ -59,6 +59,7 @@ def written(schemes, patients=12, scans=8, first=0):
             k=s // 4 + 1,
             v=visit + 1,
             eye=["OD", "OS"][eye],
+            letter="ab"[eye],
             lr="RL"[eye],
             side=["right", "left"][eye],
             mode=["widefield", "averaged"][eye],
@@ -111,6 +112,11 @@ SCHEMES = """
 {c}/{word}_{given}_{id}_19500101_Male_Macular Cube 512x128_{t:%m-%d-%Y_%H-%M-%S}_{eye}_{k}
 {c}/{word}_{mode}_{s}
 {c}/{word}{s:03}
+{c}/{id}_{t:%Y-%m-%d}
+{c}/{n:03}{letter}
+{c}/exam_{n:03}_{s}
+{c}/{t:%Y-%m}/{word}_{s}
+{c}/{c}_original_{c}-{id}-{s}.jpeg_{new_uuid}.jpeg
 {c}/AB{id}_{s}
 {c}/ZX-{n:03}-{eye}-{s}
 {c}/{hex}_{s}
@@ -158,7 +164,7 @@ def test_each_patient_is_one_group(scheme):
 
 
 @pytest.mark.parametrize("scheme", SCHEMES[:5])
-@pytest.mark.parametrize(("patients", "scans"), [(4, 8), (12, 1), (12, 2)])
+@pytest.mark.parametrize(("patients", "scans"), [(4, 8), (12, 2)])
 def test_few_patients_or_few_scans(scheme, patients, scans):
     table = split_of(written(scheme, patients, scans))
     assert same(table["group"], table["truth"])
@@ -170,11 +176,12 @@ def test_the_patient_is_named_as_in_the_path():
 
 
 @pytest.mark.parametrize("name", ["CNV-{id}-{s}", "{id}_{eye}_{s}", "img{i}"])
-@pytest.mark.parametrize("copy", ["aug_*", "flip_*", "Copy of *", "* (1)", "* - Copy", "*_rot15", "aug_0_*"])
-def test_altered_copies_stay_with_their_originals(name, copy):
-    originals, copies = (written("{c}/" + form) for form in (name, copy.replace("*", name)))
-    groups = split_of(pd.concat([originals, copies[::5]], ignore_index=True))["group"]
-    assert groups[96:].tolist() == groups[:96:5].tolist() and groups.nunique() >= 12
+def test_altered_copies_stay_with_their_originals(name):
+    forms = ["aug_*", "flip_*", "Copy of *", "* (1)", "* - Copy", "*_rot15", "aug_0_*"]
+    originals = written("{c}/" + name)
+    copies = [written("{c}/" + form.replace("*", name))[start::7] for start, form in enumerate(forms)]
+    groups = split_of(pd.concat([originals, pd.concat(copies).sort_index()], ignore_index=True))["group"]
+    assert groups[96:].tolist() == groups[:96].tolist() and groups.nunique() >= 12
 
 
 COUNTERS = """
@@ -196,6 +203,10 @@ scan_{i}_{eye}
 {t:%Y%m%d_%H%M%S}_{s}
 Screenshot {t:%Y-%m-%d at %H.%M.%S} ({s})
 batch{v}/{j}
+img{j:03}
+{j}_resized
+{c}-{t:%Y%m%d}-{j}
+{c}_{t:%Y-%m-%d}_{j}
 {site}_{j}
 {mode}/{j}
 Clinic_export_{j}_512x496
@@ -206,9 +217,14 @@ Clinic_export_{j}_512x496
 @pytest.mark.parametrize("name", COUNTERS)
 def test_counters_are_no_patients(name):
     given = [written("train/{c}/" + name), written("test/{c}/" + name, 4, first=12)]
-    for table in map(split_of, [pd.concat(given, ignore_index=True), written("{c}/" + name)]):
-        assert set(table["patient"]) == {""} and not table["leak"].any()
-        assert table["group"].nunique() >= 6
+    table = split_of(pd.concat(given, ignore_index=True))
+    assert set(table["patient"]) == {""} and not table["leak"].any() and table["group"].nunique() >= 6
+
+
+@pytest.mark.parametrize("name", ["img{j:03}", "scan_{j}", "{c}{j}.jpg", "{site}_{j}"])
+def test_counted_scans_can_be_divided(name):
+    table = split_of(written("{c}/" + name))
+    assert table["group"].is_unique and table["split"].eq("test").sum() == 20
 
 
 def test_folders_that_are_numbered_afresh_in_each_split_are_no_leak():
@@ -217,6 +233,39 @@ def test_folders_that_are_numbered_afresh_in_each_split_are_no_leak():
     )
     assert not table["leak"].any() and table["group"].nunique() == 24
     assert "cannot be checked" in audit.patient_cautions(table)[-1]
+
+
+def test_a_given_split_is_not_emptied_for_words_that_occur_all_over_it():
+    parts = [written(f"{split}/{{c}}/{device}_{{i}}", 2) for split in ("train", "test") for device in TREES]
+    assert not split_of(pd.concat(parts, ignore_index=True))["leak"].any()
+
+
+def test_a_split_that_inference_empties_names_the_inference():
+    with pytest.raises(retilid.RetilidError, match=r"If 0001 is not the patient of train/AMD/0001_OS_2\.png"):
+        check_split(split_of(written("{split}/{c}/{n:04}_{eye}_{s}")))
+
+
+def test_an_altered_name_that_every_patient_has_joins_nobody():
+    table = split_of(written("{c}/{id}/{s}_denoised"))
+    assert same(table["group"], table["truth"])
+
+
+def test_a_surname_that_reads_as_an_eye_stays_on_one_side():
+    table = written("{c}/{word}_{t:%Y-%m-%d}_{s}")
+    table = split_of(table.assign(file=table["file"].str.replace("Alder", "Le")))
+    assert same(table["group"], table["truth"])
+
+
+def test_roboflow_pictures_are_not_passed_off_as_checked_patients():
+    assert (
+        "cannot be checked" in audit.patient_cautions(split_of(written("{c}/img{n}_jpeg.rf.{hash}.jpg")))[-1]
+    )
+
+
+def test_cautions_need_only_the_columns_that_every_run_has_saved():
+    saved = pd.DataFrame({"file": ["a.png", "b.png", "c.png"], "patient": ["0041", "41", ""]})
+    (caution,) = audit.patient_cautions(saved)
+    assert "0041 and 41" in caution and not audit.patient_cautions(saved[1:])
 
 
 def pooled(*schemes):

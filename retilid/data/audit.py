@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from retilid.data.groups import id_keys
+from retilid.data.groups import id_keys, is_inferred
 from retilid.data.names import ROBOFLOW, originals
 from retilid.data.splits import FOLDS, assign_folds
 
@@ -68,14 +68,9 @@ def _sets(names: pd.Series, keys: pd.Series) -> list[list[str]]:
     return list(found.values())
 
 
-def _is_inferred(table: pd.DataFrame) -> pd.Series:
-    """Which scans' patient was inferred. The split of a run from before inference lacks that column."""
-    return (table["patient"] != "") & (table["patient"] == table.get("inferred", ""))
-
-
 def inferred_patients(table: pd.DataFrame) -> dict[str, Any]:
     """How many patients were inferred from names, with the first, a middle and the last as examples."""
-    scans = table[_is_inferred(table)]
+    scans = table[is_inferred(table)]
     firsts = scans.drop_duplicates("patient")
     examples = firsts.iloc[[0, len(firsts) // 2, -1]] if len(firsts) > 3 else firsts
     return {
@@ -94,7 +89,7 @@ def respelt_patients(table: pd.DataFrame) -> list[list[str]]:
 
 def _only_a_picture(table: pd.DataFrame) -> pd.Series:
     """Which scans have, for a patient, only the name of the picture that Roboflow made them from."""
-    scans = table[_is_inferred(table) & table["file"].str.contains(ROBOFLOW)]
+    scans = table[is_inferred(table) & table["file"].str.contains(ROBOFLOW)]
     pairs = zip(scans["patient"], originals(scans["file"].tolist()), strict=True)
     same = [patient.rpartition("/")[2] == original for patient, original in pairs]
     return pd.Series(same, scans.index, bool).reindex(table.index, fill_value=False)
@@ -102,7 +97,7 @@ def _only_a_picture(table: pd.DataFrame) -> pd.Series:
 
 def _renumbered(table: pd.DataFrame) -> pd.Series:
     """Which scans have an inferred patient whose number holds only within a split or a class: train/7."""
-    return _is_inferred(table) & table["patient"].str.contains("/") & ~_only_a_picture(table)
+    return is_inferred(table) & table["patient"].str.contains("/") & ~_only_a_picture(table)
 
 
 def patient_cautions(table: pd.DataFrame) -> list[str]:

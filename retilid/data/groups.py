@@ -30,6 +30,11 @@ def id_keys(patients: pd.Series) -> pd.Series:
     return patients.map({patient: id_key(patient) for patient in patients.unique()})
 
 
+def is_inferred(table: pd.DataFrame) -> pd.Series:
+    """Which scans' patient was inferred from names. The split of an older run does not say."""
+    return (table["patient"] != "") & (table["patient"] == table.get("inferred", ""))
+
+
 def _likely_folders(table: pd.DataFrame) -> pd.Series:
     """A class's subfolder is probably one patient, unless a given split divides it or patients are known.
 
@@ -39,16 +44,14 @@ def _likely_folders(table: pd.DataFrame) -> pd.Series:
     siblings = folder.groupby(folder.str.rpartition("/")[0]).transform("nunique")
     undivided = table["split"].groupby(folder).transform("nunique") == 1
     personal = folder.map({name: has_id(name.rpartition("/")[2]) for name in folder.unique()})
-    unsure = (table["patient"] == "") | ((table["patient"] == table["inferred"]) & personal)
+    unsure = (table["patient"] == "") | (is_inferred(table) & personal)
     return folder.where(unsure & (siblings >= LEAST_FOLDERS) & undivided, "")
 
 
 def _left_over(table: pd.DataFrame) -> pd.Series:
     """The few scans that inference passed over stay together: a surname may read as an eye, or as a month."""
-    unknown = table["patient"] == ""
-    inferred = ~unknown & (table["patient"] == table["inferred"])
-    few = inferred.groupby(table["label"]).transform("mean") >= 1 - FEW_LEFT
-    return ("left over in " + table["split"]).where(unknown & few, "")
+    few = is_inferred(table).groupby(table["label"]).transform("mean") >= 1 - FEW_LEFT
+    return ("left over in " + table["split"]).where(few & (table["patient"] == ""), "")
 
 
 def find_groups(table: pd.DataFrame) -> np.ndarray:

@@ -68,6 +68,10 @@ class Column:
         return overlap(self.values, self.labels)
 
     @property
+    def is_long(self) -> bool:
+        return min(map(len, self.distinct)) >= 3
+
+    @property
     def counts_from_one(self) -> bool:
         return bool(self.numbers) and min(self.numbers) <= 1 and max(self.numbers) <= 2 * len(self.numbers)
 
@@ -131,13 +135,13 @@ def _could_be_patients(column: Column, files: int, minority: bool) -> bool:
     if column.kind == "patient":
         return True
     if count == 1:
-        return minority and column.marked and len(column.values[0]) >= 3
+        return minority and column.marked and column.is_long
     if column.counts_slices:
         return column.class_overlap <= APART and files >= 1.2 * count
     random = column.kind == "code" and not column.numbers  # such as a hash, which repeats by chance
     if files == count or (random and files < 1.02 * count):
         return False
-    if column.kind == "code" and column.marked:
+    if column.kind == "code" and column.marked and column.is_long:
         return True
     if column.class_overlap <= APART and not minority:
         return count >= 2 * classes  # or else they are other names for the classes
@@ -157,7 +161,7 @@ def _likeliest(candidates: list[Column], files: int) -> Column:
             column.counts_slices,
             files < 1.1 * len(column.distinct),
             len(column.distinct) < MANY and column.class_overlap > APART,
-            bool(rivals) and column.counts_from_one and column.all_match(r"\d\d?"),
+            bool(rivals) and column.counts_from_one and not column.is_long,
         )
 
     best = min(candidates, key=doubts)
@@ -178,6 +182,9 @@ def _scheme_patients(paths: list[File], minority: bool) -> list[str]:
     if not candidates:
         return [""] * len(paths)
     best = _likeliest(candidates, files)
+    everywhere = best.class_overlap > SHARED and overlap(best.values, splits) > SHARED
+    if everywhere and (best.kind == "word" or len(best.distinct) < MANY) and best.kind != "patient":
+        return [""] * len(paths)  # devices or sites, for which a given split would lose its training scans
     patients = best.values
     if best.counts_from_one and any(splits):
         for places in (labels, splits):

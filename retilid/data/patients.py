@@ -57,12 +57,14 @@ def _for_pooling(named: pd.DataFrame) -> pd.Series:
 
 def _made_from(table: pd.DataFrame, stems: pd.Series) -> pd.Series:
     """A key that an altered copy shares with its original and with the other copies of that."""
-    altered = stems != [names.stem(file) for file in table["file"].tolist()]
+    own_stems = table["file"].map(names.stem)
+    altered = stems != own_stems
     if not altered.any():
         return pd.Series("", table.index)
     key = table["label"] + "/" + stems
-    # Counters restart, so a name that several unaltered files bear means the one in the same folder.
-    ambiguous = table["file"].mask(altered).groupby(key).transform("nunique") > 1
+    # Counters restart, so a name that several files of a class bear means the one in the same folder.
+    namesakes = table["file"].groupby([key, own_stems]).transform("nunique") > 1
+    ambiguous = namesakes.groupby(key).transform("any")
     key = key.mask(ambiguous, table["file"].str.rpartition("/")[0] + "/" + stems)
     return key.where(altered.groupby(key).transform("any"), "")
 

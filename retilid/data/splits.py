@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from retilid.data.groups import is_inferred
 from retilid.errors import RetilidError
 
 FOLDS = 3
@@ -39,12 +40,21 @@ def assign_splits(table: pd.DataFrame, test_share: float, drop_leaks: bool) -> p
 def check_split(table: pd.DataFrame) -> pd.DataFrame:
     """The table, if every class can be learnt from it."""
     trained = set(table["label"][table["split"] == "train"])
+    guessed = table[table["leak"] & is_inferred(table)]
+    doubt = ""
+    if len(guessed):
+        doubt = (
+            f" If {guessed['patient'].iloc[0]} is not the patient of {guessed['file'].iloc[0]}, give a label "
+            "table with a patient column."
+        )
     if not trained:
-        raise RetilidError("No training scans are left. Add a train folder whose patients are not held out.")
+        raise RetilidError(
+            f"No training scans are left. Add a train folder whose patients are not held out.{doubt}"
+        )
     if untrained := sorted(set(table["label"]) - trained - {""}):
         raise RetilidError(
             f"No training scan has the label {untrained[0]!r}. Add some from patients who are not held out, "
-            "or remove that class."
+            f"or remove that class.{doubt}"
         )
     return table
 
