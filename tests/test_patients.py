@@ -256,6 +256,11 @@ def test_a_surname_that_reads_as_an_eye_stays_on_one_side():
     assert same(table["group"], table["truth"])
 
 
+def test_slices_with_one_time_stamp_stay_together_without_being_called_a_patient():
+    table = split_of(written("{c}/{t:%Y%m%d_%H%M%S}_{s}", scans=2))
+    assert same(table["group"], table["truth"]) and set(table["patient"]) == {""}
+
+
 def test_roboflow_pictures_are_not_passed_off_as_checked_patients():
     assert (
         "cannot be checked" in audit.patient_cautions(split_of(written("{c}/img{n}_jpeg.rf.{hash}.jpg")))[-1]

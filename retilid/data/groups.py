@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from retilid.data.names import has_id, id_key
+from retilid.data.names import MOMENT, has_id, id_key
 
 LEAST_FOLDERS = 5  # fewer inside a class folder are more likely "left" and "right" than patients
 FEW_LEFT = 0.2  # of a class
@@ -48,6 +48,13 @@ def _likely_folders(table: pd.DataFrame) -> pd.Series:
     return folder.where(unsure & (siblings >= LEAST_FOLDERS) & undivided, "")
 
 
+def _same_moment(table: pd.DataFrame) -> pd.Series:
+    """Scans of unknown patients that bear one time stamp are one volume, unless it dates a whole export."""
+    moment = table["file"][table["patient"] == ""].str.extract(MOMENT)[0].reindex(table.index)
+    many = moment.groupby(table["label"]).transform("nunique") >= LEAST_FOLDERS
+    return moment.where(many).fillna("")
+
+
 def _left_over(table: pd.DataFrame) -> pd.Series:
     """The few scans that inference passed over stay together: a surname may read as an eye, or as a month."""
     few = is_inferred(table).groupby(table["label"]).transform("mean") >= 1 - FEW_LEFT
@@ -64,5 +71,5 @@ def find_groups(table: pd.DataFrame) -> np.ndarray:
     person, inferred = table["person"].astype(str), id_keys(table["inferred"])
     person = person.where(renamed.groupby(person).transform("nunique") <= 2, "")
     inferred = inferred.where(renamed.groupby(inferred).transform("nunique") <= 1, "")
-    patient = id_keys(table["patient"])
-    return link(table["linked"], patient, person, inferred, _likely_folders(table), _left_over(table))
+    likely = [_likely_folders(table), _same_moment(table), _left_over(table)]
+    return link(table["linked"], id_keys(table["patient"]), person, inferred, *likely)

@@ -132,8 +132,6 @@ def _columns(paths: list[names.Fields], labels: list[str]) -> list[Column]:
 def _could_be_patients(column: Column, files: int, minority: bool) -> bool:
     """`files` counts the scheme's different names. A `minority` scheme names few of its classes' scans."""
     count, classes = len(column.distinct), len(set(column.labels) - {""})
-    if column.kind == "patient":
-        return True
     if count == 1:
         return minority and column.marked and column.is_long
     if column.counts_slices:
@@ -152,24 +150,23 @@ def _could_be_patients(column: Column, files: int, minority: bool) -> bool:
 
 def _likeliest(candidates: list[Column], files: int) -> Column:
     """The first column with the least against it, or a wider one that holds it whole."""
+    codes = [column for column in candidates if column.kind == "code" and not column.counts_slices]
+    has_real_ids = any(not column.counts_from_one for column in codes)
 
-    def doubts(column: Column) -> tuple[bool, ...]:  # the weightiest first
-        rivals = [c for c in candidates if not c.counts_slices and not c.counts_from_one and c.kind == "code"]
-        return (
-            column.kind != "patient",
-            column.class_overlap > SHARED,
+    def doubts(column: Column) -> list[bool]:  # the weightiest first
+        count = len(column.distinct)
+        return [
+            column.class_overlap > SHARED,  # it restarts in each class
             column.counts_slices,
-            files < 1.1 * len(column.distinct),
-            len(column.distinct) < MANY and column.class_overlap > APART,
-            bool(rivals) and column.counts_from_one and not column.is_long,
-        )
+            files < 1.1 * count,  # it hardly repeats
+            count < MANY and column.class_overlap > APART,  # a site or a device
+            has_real_ids and column.counts_from_one and not column.is_long,  # a visit
+        ]
 
     best = min(candidates, key=doubts)
     for other in candidates:
-        plausible = other.class_overlap <= APART or (
-            len(other.distinct) >= MANY and not any(doubts(other)[1:])
-        )
-        if best.kind != "patient" and plausible and not other.counts_slices and other.contains(best):
+        plausible = (other.class_overlap <= APART and not other.counts_slices) or not any(doubts(other))
+        if plausible and other.contains(best):
             best = other
     return best
 
@@ -178,20 +175,21 @@ def _scheme_patients(paths: list[File], minority: bool) -> list[str]:
     labels, splits = [path.label for path in paths], [path.split for path in paths]
     whole_names = [path.name for path in paths]
     columns, files = _columns([path.fields for path in paths], labels), len(set(whole_names))
-    candidates = [column for column in columns if _could_be_patients(column, files, minority)]
+    candidates = [column for column in columns if column.kind == "patient"]
+    if not candidates:
+        candidates = [column for column in columns if _could_be_patients(column, files, minority)]
     if not candidates:
         return [""] * len(paths)
+
     best = _likeliest(candidates, files)
     everywhere = best.class_overlap > SHARED and overlap(best.values, splits) > SHARED
-    if everywhere and (best.kind == "word" or len(best.distinct) < MANY) and best.kind != "patient":
+    if everywhere and best.kind != "patient" and (best.kind == "word" or len(best.distinct) < MANY):
         return [""] * len(paths)  # devices or sites, for which a given split would lose its training scans
     patients = best.values
-    if best.counts_from_one and any(splits):
-        for places in (labels, splits):
-            if (
-                overlap(whole_names, places) > SHARED
-            ):  # whole names recur, so the numbering starts afresh in each
-                patients = [f"{place}/{patient}" for place, patient in zip(places, patients, strict=True)]
+    for places in (labels, splits):
+        # Where whole names recur in a given split, the numbering starts afresh in each class or split.
+        if any(splits) and best.counts_from_one and overlap(whole_names, places) > SHARED:
+            patients = [f"{place}/{patient}" for place, patient in zip(places, patients, strict=True)]
     return patients
 
 

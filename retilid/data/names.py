@@ -53,6 +53,7 @@ DIGITS_DATE = rf"{YEAR}{MM}{DD}(?:\d{{4}}|\d{{6,9}})?|{DD}{DD}{YEAR}"
 SHORT_DATE = rf"\d\d{MM}{DD}|{DD}{DD}\d\d|{YEAR}{MM}"
 RECENT_YEAR = r"199\d|20[0-3]\d"
 CLOCK = r"(?:[01]\d|2[0-3])[0-5]\d(?:[0-5]\d)?"
+MOMENT = rf"({YEAR}[-_.]?{MM}[-_.]?{DD}(?:[T _-]| at )?[0-2]\d[-_.h]?[0-5]\d[-_.m]?[0-5]\d)"  # to the second
 DATE_MARK = "\0"  # no path can hold it
 NOT_IDS = re.compile(r"\d+(?:\.\d+){5,}|(?<![^\W_])\d+(?:\.\d+)?(?:x\d+|mm)+(?![^\W_])", re.I)  # UIDs, sizes
 UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
