@@ -16,6 +16,7 @@ from retilid.devices import place
 from retilid.methods.simclr import nt_xent
 from retilid.recipes import METHODS
 from retilid.training.feed import Feed
+from retilid.training.loop import train
 from retilid.training.pretraining import Pretraining, pretraining_recipe
 
 DEVICE = os.environ.get("RETILID_TEST_DEVICE", "cuda")
@@ -75,29 +76,63 @@ def test_a_short_run_learns_alike_and_predicts_on_the_cpu(scans, quick, tmp_path
     np.testing.assert_allclose(here.filter(like="p_"), there.filter(like="p_"), atol=0.01)
 
 
+def default_config(**settings):
+    """The default preset and encoder, with no download. At this rate, rounding does not snowball."""
+    gentle = {"weights": "random", "base_lr": 1e-4, "warmup": 0, "precision": "float32"}
+    return retilid.preset("fast", **gentle | {"batch_size": 16, "k": 8} | settings)
+
+
+def change_of_weights(scans, config, device):
+    """What training adds to the encoder's weights, as one vector. An epoch is two steps."""
+    objective = Pretraining(config)
+
+    def weights():
+        return torch.cat([weight.detach().cpu().flatten() for weight in objective.encoder.parameters()])
+
+    before = weights()
+    feed = Feed(scans.images(config), np.arange(0, 64, 2), torch.device(device))
+    train(objective, feed, pretraining_recipe(config))
+    return weights() - before
+
+
+def assert_alike(change, expected):
+    assert (change - expected).norm() < 0.1 * expected.norm()
+
+
 @pytest.mark.parametrize("method", METHODS)
-def test_every_method_trains_alike(scans, quick, tmp_path, method):
-    configs = [quick(method=method, epochs=4, device=device) for device in ("cpu", DEVICE)]
-    runs = [retilid.pretrain(scans, c, tmp_path / str(i), evaluate=False) for i, c in enumerate(configs)]
-    on_cpu, on_gpu = (run.history["ssl_loss"].mean() for run in runs)
-    assert on_gpu == pytest.approx(on_cpu, rel=0.3, abs=0.1)  # the devices draw different views
+def test_every_method_moves_the_weights_as_on_the_cpu(scans, monkeypatch, method):
+    host = torch.Generator()  # each device's own generator would draw other views
+
+    def draw(sampler, shape, rng):
+        return sampler(shape, generator=host).to(rng.device)
+
+    monkeypatch.setattr(augment, "_draw", draw)
+    changes = []
+    for device in (DEVICE, "cpu"):
+        host.manual_seed(0)
+        changes.append(change_of_weights(scans, default_config(method=method, epochs=1), device))
+    assert_alike(*changes)
+
+
+def test_the_default_encoder_runs_predicts_and_explains(scans, folder, tmp_path):
+    config = default_config(epochs=1, finetune_epochs=1, finetune_steps=0, precision="auto", device=DEVICE)
+    there = retilid.pretrain(scans, config, tmp_path)
+    here, scan = retilid.Run.open(tmp_path, "cpu"), min(folder.rglob("*.png"))
+    np.testing.assert_allclose(*(run.predict(scan).filter(like="p_") for run in (there, here)), atol=1e-3)
+    np.testing.assert_allclose(*(run.explain(scan, "DME").heat for run in (there, here)), atol=0.05)
+    assert_alike(*(torch.tensor(run.embed(scan)) for run in (there, here)))
 
 
 @needs_gpu
-@pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
-def test_a_cuda_graph_trains_as_plain_steps_do(scans, quick, tmp_path, optimizer):
-    settings = {
-        "epochs": 4,
-        "queue_size": 64,
-        "optimizer": optimizer,
-        "device": "cuda",
-        "precision": "float32",
-    }
-    plain, replayed = (
-        retilid.pretrain(scans, quick(cuda_graph=on, **settings), tmp_path / str(on), evaluate=False).history
-        for on in (False, True)
-    )
-    np.testing.assert_allclose(replayed[["ssl_loss", "lid"]], plain[["ssl_loss", "lid"]], rtol=0.1)
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"optimizer": "sgd", "queue_size": 32}, {"method": "simsiam"}, {"method": "barlow"}],
+    ids=str,
+)
+def test_a_cuda_graph_moves_the_weights_as_plain_steps_do(scans, settings):
+    """Most of the 16 steps are replayed, so a graph that updates nothing falls far short."""
+    configs = (default_config(epochs=8, cuda_graph=on, **settings) for on in (True, False))
+    assert_alike(*(change_of_weights(scans, config, "cuda") for config in configs))
 
 
 @needs_gpu
