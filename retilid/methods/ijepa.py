@@ -1,4 +1,8 @@
-"""I-JEPA (Assran et al., 2023): from part of a scan, predict a slower network's features of hidden blocks."""
+"""I-JEPA (Assran et al., 2023): from part of a scan, predict a slower network's features of hidden blocks.
+
+Departures: it is trained as the other methods are. The official code freezes the position embedding, and
+spares biases and norms from weight decay.
+"""
 
 from copy import deepcopy
 

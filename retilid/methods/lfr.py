@@ -1,7 +1,7 @@
 """Learning From Randomness (Sui et al., 2024): predict what frozen random networks make of the plain scan.
 
-Departure: the targets are centred over the batch. Flattened scans are so alike that their mean would
-otherwise answer every question.
+Departures: the targets are centred over the batch. Flattened scans are so alike that their mean would
+otherwise answer every question. The loss's lambda is Barlow Twins' 0.005, where the official code has 0.01.
 """
 
 from itertools import pairwise
