@@ -72,6 +72,27 @@ def test_duplicates_are_counted_not_estimated(points, method, copies):
     assert list(np.flatnonzero(np.isnan(lids))) == [0, *range(60, 60 + copies)]
 
 
+@pytest.mark.parametrize("k", [3, 32])
+@pytest.mark.parametrize(("twinned", "copies", "apart"), [(500, 1, 5e-3), (500, 2, 1e-6), (10, 1, 1e-5)])
+def test_near_twins_are_pointed_out(k, apart, twinned, copies):
+    points = manifolds.sphere(500, 5)
+    twins = points[:twinned].repeat(copies, 0)
+    twins += np.random.default_rng(1).normal(0, apart, twins.shape)
+    with pytest.warns(UserWarning, match="near twin") as caught:
+        retilid.lid(np.concatenate([points, twins]), k)
+    assert int(str(caught[0].message).split()[0]) == pytest.approx(twinned + len(twins), rel=0.2)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("k", [2, 4, 16, 64])
+@pytest.mark.parametrize("n", [100, 1500])
+def test_clouds_without_twins_get_no_warning(n, k):
+    shapes = [manifolds.line, manifolds.sphere, manifolds.ball, manifolds.swiss_roll, manifolds.tangle]
+    lattice = np.mgrid[:10, :10].reshape(2, -1).T
+    for points in [*(shape(n) for shape in shapes), manifolds.mixture(n)[0], lattice]:
+        assert not np.isnan(retilid.lid(points, k)).any()
+
+
 def test_tight_clusters_in_float32_keep_their_neighbours():
     rng = np.random.default_rng(0)
     points = np.repeat(rng.normal(size=(2, 64)) * 100, 100, 0) + rng.normal(size=(200, 64)) * 0.01

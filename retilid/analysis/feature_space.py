@@ -1,13 +1,23 @@
-"""The shape of a set of features: LID around each scan, and a UMAP of them all."""
+"""The shape of a set of features: LID around each scan, a UMAP of them all, and signs of collapse."""
 
 import warnings
 
 import numpy as np
 import pandas as pd
 
-from retilid.geometry.estimators import lid
+from retilid.geometry.estimators import effective_rank, lid
 
 MOST_SCANS = 5000  # more would add time and page weight, and nothing to see
+LEAST_SPREAD = 0.02  # of the features about their mean, over its length; healthy encoders have 0.06 to 1.1
+LEAST_RANK = 5  # effective; healthy encoders have 15 to 200 on a large set
+
+
+def has_collapsed(features: np.ndarray) -> bool:
+    """Whether the scans get nearly the same features, or ones that differ in only a few directions."""
+    sample = features[np.random.default_rng(0).permutation(len(features))[:MOST_SCANS]].astype(float)
+    alike = np.linalg.norm(sample.std(0)) <= LEAST_SPREAD * np.linalg.norm(sample.mean(0))
+    least_rank = min(LEAST_RANK, len(sample) / 5)  # few scans cannot show many directions
+    return bool(alike or effective_rank(sample) < least_rank)
 
 
 def survey(

@@ -30,6 +30,20 @@ def fisher_rao(a: Tensor, b: Tensor | float = 1.0) -> Tensor:
     return (a / b).log().abs()
 
 
+def count_near_twins(r: Tensor) -> int:
+    """How many rows have near copies, from sorted distances (n, k); 0 if chance could account for them.
+
+    Copies show as a leap from one distance to the next. Chance leaps most on a line, where about one row
+    in `factor` has a leap of that factor.
+    """
+    leaps = (r[:, 1:] / r[:, :-1]).amax(1)
+    for factor in (10, 1000):  # loose copies of many rows, or close copies of a few
+        count = int((leaps > factor).sum())
+        if count > 3 * len(r) / factor + 5:
+            return count
+    return 0
+
+
 ESTIMATORS: dict[str, Any] = {"mle": mle, "moments": moments}
 
 
@@ -38,6 +52,7 @@ def lid(points: Any, k: int = 32, method: str = "mle") -> Any:
 
     An array gives an array and a tensor gives a tensor, without gradient. `method` is "mle" (Eq. 2) or
     "moments" (Eq. 4). A row with an exact duplicate has no LID: it gets NaN, and a warning counts them.
+    Near copies make the estimates far too low, and get a warning too.
     A row whose k neighbours are all equally far gets infinity.
     """
     check_choice("method", method, ESTIMATORS)
@@ -56,6 +71,12 @@ def lid(points: Any, k: int = 32, method: str = "mle") -> Any:
     duplicated = r[:, 0] == 0
     if count := int(duplicated.sum()):
         warnings.warn(f"{count} of {len(x)} rows have an exact duplicate; their LID is NaN.", stacklevel=2)
+    if count := count_near_twins(r[~duplicated]):
+        warnings.warn(
+            f"{count} of {len(x)} rows have a near twin, which drags their LID down and makes it "
+            "meaningless. Keep one row of each set of twins.",
+            stacklevel=2,
+        )
     values = ESTIMATORS[method](r).masked_fill(duplicated, torch.nan)
     if isinstance(points, Tensor):
         return values.to(torch.promote_types(points.dtype, torch.float32)).to(points.device)
