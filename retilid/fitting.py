@@ -12,6 +12,7 @@ import torch
 from retilid import records, runs
 from retilid.analysis.classifiers import DELIVERED, Task, calibrated, cross_validate
 from retilid.analysis.evaluation import score
+from retilid.analysis.feature_space import has_collapsed
 from retilid.analysis.metrics import Scorer
 from retilid.analysis.predictions import classify, tabulate
 from retilid.data.audit import size_shortcut
@@ -90,6 +91,7 @@ def deliver(run: Run, scans: Scans, split: pd.DataFrame, record: dict[str, Any])
     """Work in a folder aside, where a repeated command finds it, and then move the results into the run."""
     work = run.folder / UNFINISHED / digest(split[records.SPLIT_COLUMNS])[:16]
     metrics: dict[str, Any] = {"accuracy": None, "simulated": scans.simulated}
+    metrics["collapsed"] = has_collapsed(run.features()[split["pretraining"] == "train"])
     if classes := sorted(set(split["label"]) - {""}):
         features = {stage: run.features(stage) for stage in ("pretrained", "untrained")}
         task = Task(run.encoder, features, scans.images(run.config), split, classes, run.config, work)

@@ -20,7 +20,7 @@ from retilid.migrations import FORMAT
 from retilid.runs import Run
 
 LIBRARIES = ("numpy", "pillow", "scikit-learn", "scipy", "timm", "torch")
-SPLIT_COLUMNS = ["file", "slice", "label", "patient", "split", "group", "leak", "pretraining"]
+SPLIT_COLUMNS = ["file", "slice", "label", "patient", "split", "group", "leak", "pretraining", "inferred"]
 
 
 def identity(config: Config) -> dict[str, Any]:

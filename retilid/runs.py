@@ -78,7 +78,8 @@ class Run:
 
     @cached_property
     def split(self) -> pd.DataFrame:
-        table = read_csv(self._file(SPLIT), ["file", "slice", "label", "patient", "split", "pretraining"])
+        text = ["file", "slice", "label", "patient", "split", "pretraining", "inferred"]
+        table = read_csv(self._file(SPLIT), text)
         return table if "pretraining" in table else table.assign(pretraining=table["split"])  # format 1
 
     @property

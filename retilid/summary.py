@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from retilid.data.audit import patient_cautions
 from retilid.runs import Run
 
 FEW_SCANS = 10
@@ -103,6 +104,7 @@ def _split_cautions(run: Run) -> Iterator[str]:
             f"Pre-training saw {count:,} test scans or their patients, though without labels, "
             "so the score may be optimistic."
         )
+    yield from patient_cautions(split)
     if unknown := int((split["patient"].eq("") & split["label"].ne("")).sum()):
         yield (
             f"The patient is unknown for {unknown:,} labelled scans. One eye may be both trained on "
@@ -112,6 +114,11 @@ def _split_cautions(run: Run) -> Iterator[str]:
 
 def _score_cautions(run: Run) -> Iterator[str]:
     metrics, estimate = run.metrics, run.metrics.get("cross_validation")
+    if metrics.get("collapsed"):
+        yield (
+            "The pre-trained features have collapsed: they hardly tell the scans apart. "
+            "Train again with a lower base_lr, or with another method."
+        )
     scores = metrics if metrics["accuracy"] is not None else estimate or {"per_class": {}}
     counts = {name: figures["scans"] for name, figures in scores["per_class"].items()}
     if unscored := [name for name, count in counts.items() if count == 0]:

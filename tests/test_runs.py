@@ -121,6 +121,13 @@ def test_a_replaced_weights_file_makes_another_run(run, scans, quick, tmp_path, 
         retilid.pretrain(scans, config, first.folder)
 
 
+def test_collapsed_features_are_pointed_out(run, tmp_path):
+    assert "collapsed" not in " ".join(summary.cautions(run))
+    copy = shutil.copytree(run.folder, tmp_path / "run")
+    np.save(copy / "features/pretrained.npy", np.ones_like(run.features()))
+    assert "collapsed" in " ".join(summary.cautions(retilid.fit(copy)))
+
+
 def test_a_finished_run_is_not_called_unfinished(run, tmp_path):
     shutil.copytree(run.folder, tmp_path / "run", ignore=shutil.ignore_patterns("*_predictions.csv"))
     for name in ("cv_predictions", "test_predictions"):

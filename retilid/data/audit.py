@@ -151,6 +151,9 @@ def audit(split: pd.DataFrame) -> dict[str, Any]:
         "unchecked_for_leaks": int((unknown | _only_a_picture(split) | _renumbered(split)).sum()),
         "blank": names[split["flag"] == "blank"].tolist(),
         "not_bscan": names[split["flag"] == "not_bscan"].tolist(),
+        "upside_down": names[split["flag"] == "upside_down"].tolist(),
+        "circular": names[split["flag"] == "circular"].tolist(),
+        "pages": names[split["page"]].tolist(),
         "unreadable": split["problem"][split["problem"] != ""].tolist(),
     }
 

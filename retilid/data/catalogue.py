@@ -52,7 +52,7 @@ def examine(path: Path, shrink: Callable[[np.ndarray], np.ndarray]) -> list[dict
 
 
 def notes_on(files: list[str], table: pd.DataFrame) -> list[str]:
-    """Lines on the files that gave no row of the table, and on those that were not used whole."""
+    """Lines on the files that gave no row of the table, and on pictures that are no ordinary B-scan."""
     lines = []
     if empty := sorted(set(files) - set(table["file"])):
         lines.append(f"Passed over {len(empty):,} DICOM file(s) without an image: {some(empty)}.")
@@ -61,6 +61,9 @@ def notes_on(files: list[str], table: pd.DataFrame) -> list[str]:
             f"{len(pages):,} picture(s) are a viewer's pages, such as {pages.iloc[0]}. "
             "The largest B-scan in each is used alone."
         )
+    for flag, look in {"upside_down": "upside down", "circular": "like circles round the optic disc"}.items():
+        if len(odd := table["file"][table["flag"] == flag]):
+            lines.append(f"{len(odd):,} scan(s) look {look}: {some(odd.unique().tolist(), 3)}.")
     return lines
 
 
