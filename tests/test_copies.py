@@ -18,7 +18,9 @@ CHANGES = {
     "turned left": lambda image: turn(image, 15),
     "turned right, with white corners": lambda image: image.rotate(-8, fillcolor=255),
     "cropped at one corner": lambda image: image.crop((50, 20, 288, 224)),
-    "dimmed": lambda image: ImageEnhance.Brightness(image).enhance(0.75),
+    "dimmed, with grey corners": lambda image: ImageEnhance.Brightness(
+        image.rotate(8, fillcolor=255)
+    ).enhance(0.5),
     "all at once": lambda image: turn(ImageOps.mirror(image.crop((10, 10, 260, 210))).resize((640, 640)), -9),
 }
 
@@ -70,7 +72,7 @@ def test_a_shared_frame_or_caption_makes_no_copies(images):
 
 def test_blank_pictures_are_no_copies(images):
     blanks = [np.full((50, 70), grey, np.uint8) for grey in (0, 0, 255, 255, 90, 90)]
-    digests = pd.Series(["black", "black", "white", "white", "grey", "other grey"])
+    digests = pd.Series(["black", "black", "white", "white", "grey", "grey"])
     assert number_copies(shrink(blanks), digests).tolist() == [0, 1, 2, 3, 4, 5]
     assert number_copies(shrink(blanks[:1]), digests[:1]).tolist() == [0]
     assert find_copies(shrink(images[:1])).tolist() == [0]

@@ -20,8 +20,8 @@ def thumbnail(scan: np.ndarray) -> np.ndarray:
     """A small square of the scan, with 0 for padding: black corners, and white wedges even if dimmed."""
     small = resize(scan, (2 * SIDE, 2 * SIDE))
     darkest, brightest = ndimage.minimum_filter(small, 3), ndimage.maximum_filter(small, 3)
-    white, black = (darkest > 150) & (brightest - darkest <= 3), brightest == 0
-    padding = ndimage.maximum_filter(white, 7) | ndimage.maximum_filter(black, 3)
+    white = (darkest > 0.7 * small.max()) & (brightest - darkest <= small.max() / 60)
+    padding = ndimage.maximum_filter(white, 7) | ndimage.maximum_filter(brightest == 0, 3)
     shrunk = np.asarray(Image.fromarray(small).resize((SIDE, SIDE), Image.Resampling.HAMMING))
     return np.where(padding.reshape(SIDE, 2, SIDE, 2).any((1, 3)), 0, shrunk.clip(1))
 
@@ -50,5 +50,5 @@ def find_copies(thumbnails: np.ndarray) -> np.ndarray:
 
 def number_copies(thumbnails: np.ndarray, contents: pd.Series) -> np.ndarray:
     """A number for each scan, shared by those that look alike or whose `contents` have one digest."""
-    empty = thumbnails.max((1, 2)) == 0  # failed exports, all black or white, link nobody
+    empty = thumbnails.max((1, 2)) == 0  # failed exports, all of one grey, link nobody
     return link(pd.Series(find_copies(thumbnails)), contents.mask(empty, ""))
