@@ -8,7 +8,7 @@ from os import PathLike
 from typing import Any, Literal, get_args
 
 from retilid.errors import RetilidError, check_choice
-from retilid.recipes import IMAGENET_TAGS, METHODS, VITS, recipe
+from retilid.recipes import IMAGENET_TAGS, VITS, method_entry, recipe
 
 Form = Literal["rms", "mean_abs", "direct"]
 EncoderName = Literal[
@@ -81,7 +81,7 @@ class Config:
             for name in names.split():
                 if not allowed(value := getattr(self, name)):
                     raise RetilidError(f"{name} must be {expected}, not {value}.")
-        check_choice("method", self.method, METHODS)
+        entry = method_entry(self.method)
         if self.lid_skip_partner and self.views == 1:
             raise RetilidError(f"{self.method} has one view, and no partner. Set lid_skip_partner=false.")
         available = self.views * self.batch_size - 1 - self.lid_skip_partner + self.queue_size
@@ -91,7 +91,7 @@ class Config:
                 f"batch_size={self.batch_size} and queue_size={self.queue_size} give {available} neighbours. "
                 "Lower k or raise one of them."
             )
-        if METHODS[self.method].vit and self.encoder not in VITS:
+        if entry.vit and self.encoder not in VITS:
             raise RetilidError(f"{self.method} works on patches. Set encoder to a ViT, such as vit_tiny.")
         if self.encoder in VITS and math.gcd(self.height, self.width) % (side := VITS[self.encoder][0]):
             raise RetilidError(
@@ -103,7 +103,7 @@ class Config:
     @property
     def views(self) -> int:
         """Of each scan, in a step of pre-training."""
-        return METHODS[self.method].views
+        return method_entry(self.method).views
 
     @property
     def lr(self) -> float:
@@ -213,7 +213,7 @@ def adapt(config: Config, /, **settings: Any) -> Config:
     """Settings made for SimCLR, with some changed. A method brings its recipe, which the others overrule."""
     for setting in settings:
         check_choice("setting", setting, SETTINGS)
-    check_choice("method", method := settings.get("method", "simclr"), METHODS)
+    method = settings.get("method", "simclr")
     return replace(config, **recipe(method, asdict(config)) | settings)
 
 

@@ -1,7 +1,10 @@
 """The table of self-supervised methods, and what each needs changed in a preset. It loads no torch."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+
+from retilid.errors import RetilidError, check_choice
 
 
 @dataclass(frozen=True)
@@ -45,9 +48,26 @@ VIT_FOR = {
 SGD_TO_ADAMW = 0.08  # the ratio of their usual rates
 
 
+def own_method(method: str) -> tuple[Path, str] | None:
+    """The file and the class of "my_file.py:MyMethod", and None for a method of the table."""
+    method = str(method)
+    if ":" not in method and not method.endswith(".py"):
+        check_choice("method", method, METHODS)
+        return None
+    file, _, name = method.rpartition(":")
+    if not file.endswith(".py") or not name.isidentifier():
+        raise RetilidError(f"Name your own method as my_file.py:MyMethod, not as {method!r}.")
+    return Path(file), name
+
+
+def method_entry(method: str) -> Entry:
+    """A method's row. A user's own method takes a preset as it is, and its file is not read here."""
+    return Entry(method) if own_method(method) else METHODS[method]
+
+
 def recipe(method: str, settings: dict[str, Any]) -> dict[str, Any]:
     """The changes that suit settings made for SimCLR to another method."""
-    entry = METHODS[method]
+    entry = method_entry(method)
     changes = {
         "base_lr": entry.rate * settings["base_lr"],
         "projector_width": entry.projector * settings["projector_width"],

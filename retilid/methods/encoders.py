@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from retilid.config import Config
 from retilid.devices import memory_layout
 from retilid.errors import RetilidError
-from retilid.recipes import IMAGENET_TAGS, METHODS, VITS
+from retilid.recipes import IMAGENET_TAGS, VITS, method_entry
 
 MEAN, STD = 0.449, 0.226  # ImageNet's, averaged over its colours; never fitted to the user's scans
 
@@ -40,7 +40,7 @@ def timm_arguments(config: Config) -> dict[str, Any]:
     grey = {"in_chans": 1, "num_classes": 0}
     if config.encoder not in VITS:
         return {"model_name": config.encoder, "zero_init_last": False} | grey
-    name, shape = METHODS[config.method].vit or "vit_base_patch16_224", [config.height, config.width]
+    name, shape = method_entry(config.method).vit or "vit_base_patch16_224", [config.height, config.width]
     size = dict(zip(["patch_size", "embed_dim", "depth", "num_heads"], VITS[config.encoder], strict=True))
     pooling = {"class_token": False, "global_pool": "avg", "fc_norm": False}
     return {"model_name": name, "img_size": shape} | grey | size | pooling
