@@ -78,7 +78,7 @@ def test_a_short_run_learns_alike_and_predicts_on_the_cpu(scans, quick, tmp_path
 
 def default_config(**settings):
     """The default preset and encoder, with no download. At this rate, rounding does not snowball."""
-    gentle = {"weights": "random", "base_lr": 1e-4, "warmup": 0, "precision": "float32"}
+    gentle = {"weights": "random", "base_lr": 3e-6, "warmup": 0, "precision": "float32"}
     return retilid.preset("fast", **gentle | {"batch_size": 16, "k": 8} | settings)
 
 
@@ -96,7 +96,8 @@ def change_of_weights(scans, config, device):
 
 
 def assert_alike(change, expected):
-    assert (change - expected).norm() < 0.1 * expected.norm()
+    """Two CPU kernels differ by up to 0.15 of the change. A graph that never updates misses by 0.6."""
+    assert (change - expected).norm() < 0.3 * expected.norm()
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -120,13 +121,19 @@ def test_the_default_encoder_runs_predicts_and_explains(scans, folder, tmp_path)
     here, scan = retilid.Run.open(tmp_path, "cpu"), min(folder.rglob("*.png"))
     np.testing.assert_allclose(*(run.predict(scan).filter(like="p_") for run in (there, here)), atol=1e-3)
     np.testing.assert_allclose(*(run.explain(scan, "DME").heat for run in (there, here)), atol=0.05)
-    assert_alike(*(torch.tensor(run.embed(scan)) for run in (there, here)))
+    features = here.embed(scan)
+    np.testing.assert_allclose(there.embed(scan), features, atol=1e-3 * features.max())
 
 
 @needs_gpu
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"optimizer": "sgd", "queue_size": 32}, {"method": "simsiam"}, {"method": "barlow"}],
+    [
+        {},
+        {"optimizer": "sgd", "base_lr": 1e-8, "queue_size": 32},
+        {"method": "simsiam"},
+        {"method": "barlow"},
+    ],
     ids=str,
 )
 def test_a_cuda_graph_moves_the_weights_as_plain_steps_do(scans, settings):
