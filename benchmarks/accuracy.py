@@ -26,10 +26,11 @@ from sklearn.metrics import balanced_accuracy_score
 from torch import nn
 
 import retilid
-from retilid import records
-from retilid.analysis.classifiers import DELIVERED, Task
 from retilid.analysis.probes import probe
+from retilid.classify.self_training import fit_classifier
+from retilid.classify.task import Task
 from retilid.config import PAPER_SEEDS
+from retilid.data.splits import Split
 from retilid.training.feed import infer
 
 ARMS = ("ours", "finetune", "lightly", "dinov2")
@@ -86,7 +87,6 @@ class Bench:
         """The classifier that `retilid fit` delivers, less its calibration, which changes no prediction."""
         run = self.pretrained(self.scratch / f"run-{seed}", seed=seed)
         images = {name: run.prepare(paths) for name, (paths, _) in self.sets.items()}
-        split = records.current_split(run.scans(), run.config, run.folder)
 
         def apply(model: nn.Module, name: str) -> np.ndarray:
             return infer(model, images[name], np.arange(len(images[name])), run.config)
@@ -94,23 +94,16 @@ class Bench:
         yield from self.probes(
             "RetiLID, probe", run.features(), {x: apply(run.encoder, x) for x in images}, seed
         )
-        suggested = np.flatnonzero(split["file"].isin(retilid.suggest(run, BUDGETS[0])["file"]))
+        suggested = np.flatnonzero(run.split["file"].isin(retilid.suggest(run, BUDGETS[0])["file"]))
         jobs = [("RetiLID", self.draw(count, seed)) for count in BUDGETS[::-1]] + [
             ("RetiLID, suggested", suggested)
         ]
         for method, rows in jobs:
-            table = split.assign(label=self.scans.table["label"].iloc[rows]).fillna({"label": ""})
+            split = Split(run.split.assign(label=self.scans.table["label"].iloc[rows]).fillna({"label": ""}))
             features, work = {"pretrained": run.features()}, run.folder / f"{method} {len(rows)}"
-            task = Task(
-                run.encoder,
-                features,
-                self.scans.images(run.config),
-                table,
-                self.scans.classes,
-                run.config,
-                work,
-            )
-            model = task.fit(DELIVERED, task.training, run.config)
+            flags = self.scans.table["flag"].to_numpy()
+            task = Task(run.encoder, features, self.scans.images(run.config), flags, split, run.config, work)
+            model = fit_classifier(task, method, split.training, run.config)
             yield self.score(method, len(rows), lambda name, model=model: apply(model, name).argmax(1))
 
     def finetune(self, seed: int) -> Iterator[Row]:

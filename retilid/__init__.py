@@ -11,12 +11,12 @@ _HOMES = {
     "LIDRegularizer": "geometry.regularizer",
     "RetilidError": "errors",
     "Run": "runs",
-    "fit": "fitting",
+    "fit": "runs.fit",
     "lid": "geometry.estimators",
     "load_scans": "data.scans",
     "preset": "config",
-    "pretrain": "pipeline",
-    "suggest": "suggestions",
+    "pretrain": "runs.pretrain",
+    "suggest": "runs.suggest",
 }
 __all__ = list(_HOMES)
 

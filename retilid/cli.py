@@ -89,13 +89,14 @@ def _announce(result: "Run", said: tuple[str, ...] = ()) -> None:
 
 
 def _pretrain(data: str | None, labels: Path | None, config: Config, out: Path | None) -> "Run":
-    from retilid import distributed, pipeline
+    from retilid import distributed
     from retilid.data.scans import load_scans
+    from retilid.runs.pretrain import pretrain
 
     scans = load_scans(data, labels)
     if distributed.is_leader():
         print(scans, flush=True)
-    result = pipeline.pretrain(scans, config, out)
+    result = pretrain(scans, config, out)
     if not distributed.is_leader():
         raise typer.Exit
     os.environ.pop("WORLD_SIZE", None)  # the notebooks' kernels are no part of a torchrun job
@@ -157,9 +158,9 @@ def suggest(
 ) -> None:
     """List the scans most worth labelling, given the run's labels and those of any --labels tables."""
     with _loading():
-        from retilid import suggestions
+        from retilid.runs.suggest import suggest
 
-    table = suggestions.suggest(folder, count, labels or None, data, out)
+    table = suggest(folder, count, labels or None, data, out)
     print(
         f"Wrote {len(table):,} scans to {out}, the most useful first. Fill in their labels, and give "
         "`retilid fit` a --labels for this table and for each earlier one."
@@ -169,10 +170,10 @@ def suggest(
 @app.command()
 def fit(folder: Folder, labels: Tables = None, data: Moved = None, device: Device = "auto") -> None:
     """Train a run's classifier anew from its pre-trained encoder. The tables are the whole set of labels."""
-    from retilid import fitting
     from retilid.runs import Run
+    from retilid.runs.fit import fit
 
-    _announce(fitting.fit(Run.open(folder, device), labels or None, data))
+    _announce(fit(Run.open(folder, device), labels or None, data))
     print("For a report on this classifier, run `retilid report` on that folder.")
 
 
@@ -199,13 +200,14 @@ def predict(
 
     with _loading():
         from retilid import runs, summary
-        from retilid.analysis.predictions import check_replaceable
+        from retilid.classify.predictions import check_replaceable
         from retilid.files import as_csv, write_csv
+        from retilid.runs.folder import is_run_s_own
 
         model = runs.Run.open(folder, device)
         _ = model.classifier
 
-    if out and out.name in runs.TABLES and (out.parent / runs.CONFIG).exists():
+    if out and is_run_s_own(out):
         raise RetilidError(f"{out} belongs to a run. Give --out another name.")
     if out:
         check_replaceable(out)
@@ -275,7 +277,7 @@ def study(
 
     from retilid.batch.study import conduct
     from retilid.data.scans import load_scans
-    from retilid.records import run_name
+    from retilid.runs.identity import run_name
     from retilid.studies.study import Study
 
     scans = load_scans(data, labels)
@@ -316,10 +318,8 @@ def lab(
     from retilid.course.lab import copy_lessons
 
     copied, kept = copy_lessons(folder, student)
-    print(
-        f"Copied {len(copied)} lesson(s) to {folder}." + f" Kept your own {len(kept)}." * bool(kept),
-        flush=True,
-    )
+    spared = f" Kept your own {len(kept)}." if kept else ""
+    print(f"Copied {len(copied)} lesson(s) to {folder}.{spared}", flush=True)
     if launch:
         from jupyterlab.labapp import main as jupyterlab
 

@@ -112,14 +112,6 @@ class Config:
 
 
 SETTINGS: dict[str, Any] = {field.name: field.type for field in fields(Config)}
-# Settings that the first runs did not record, with the values that those runs stand for.
-LATER = {
-    "lid_delay": 0,
-    "lid_normalize": False,
-    "lid_skip_partner": False,
-    "finetune_augment": "oct",
-    "self_training": True,
-}
 
 _RANGES: list[tuple[str, Any, str]] = [
     ("height width", lambda x: 32 <= x <= 2048, "from 32 to 2048"),

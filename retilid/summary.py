@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from retilid.data.audit import patient_cautions
@@ -31,9 +32,9 @@ def percent(value: float | None, interval: list[float] | None = None) -> str:
     return f"{value:.1%}" + (f" ({100 * interval[0]:.1f} to {100 * interval[1]:.1f})" if interval else "")
 
 
-def _count(scans: pd.DataFrame) -> str:
-    known = scans["patient"].ne("").all()
-    return f"{len(scans):,} scans" + f" of {scans['patient'].nunique():,} patients" * bool(known)
+def _count(run: Run, rows: np.ndarray) -> str:
+    patients = run.partition.count_patients(rows)
+    return f"{len(rows):,} scans of {patients:,} patients" if patients else f"{len(rows):,} scans"
 
 
 def _accuracy(scores: dict[str, Any]) -> str:
@@ -43,19 +44,15 @@ def _accuracy(scores: dict[str, Any]) -> str:
 
 def headline(run: Run) -> str:
     """The result, its interval and the data behind it."""
-    metrics, split, source = run.metrics, run.split, run.data["name"]
+    metrics, split, source = run.metrics, run.partition, run.data["name"]
     if metrics["accuracy"] is not None:
-        test = split[(split["split"] == "test") & (split["label"] != "")]
-        return f"Accuracy {_accuracy(metrics)} on a test set of {_count(test)} from {source}."
+        return f"Accuracy {_accuracy(metrics)} on a test set of {_count(run, split.test)} from {source}."
     if estimate := metrics.get("cross_validation"):
-        scans = split.merge(run.cv_predictions[["file", "slice"]])
-        return (
-            f"No test set. Cross-validated estimate: {_accuracy(estimate)} on {_count(scans)} from {source}."
-        )
+        rows = run.split.reset_index().merge(run.cv_predictions[["file", "slice"]])["index"].to_numpy()
+        result = f"{_accuracy(estimate)} on {_count(run, rows)} from {source}"
+        return f"No test set. Cross-validated estimate: {result}."
     lack = "no labelled test scans" if run.classes else "no labels, hence no classifier"
-    return (
-        f"Pre-trained on {_count(split[split['pretraining'] == 'train'])} from {source}. No accuracy: {lack}."
-    )
+    return f"Pre-trained on {_count(run, split.pretraining)} from {source}. No accuracy: {lack}."
 
 
 def controls(run: Run) -> str:
@@ -75,13 +72,10 @@ def controls(run: Run) -> str:
 
 def cautions(run: Run) -> list[str]:
     """What a reader must know before trusting the score."""
-    simulated = ["The scans are simulated. These figures say nothing about real patients."]
-    return [
-        *simulated * run.data["simulated"],
-        *run.data["notes"],
-        *_split_cautions(run),
-        *_score_cautions(run),
-    ]
+    lines = [*run.data["notes"], *_split_cautions(run), *_score_cautions(run)]
+    if run.data["simulated"]:
+        lines.insert(0, "The scans are simulated. These figures say nothing about real patients.")
+    return lines
 
 
 def _split_cautions(run: Run) -> Iterator[str]:
@@ -91,7 +85,8 @@ def _split_cautions(run: Run) -> Iterator[str]:
         yield (
             f"{leaks:,} training or val scans share a patient, volume or copy with held-out ones, and {fate}."
         )
-    if 2 * (largest := int(split["group"].value_counts().max())) > len(split):
+    largest = split["group"].value_counts().max()
+    if 2 * largest > len(split):
         yield (
             f"{largest:,} of the {len(split):,} scans are linked by patient, volume or copy, and cannot be "
             "divided. If they are not one patient's, give their patients in a label table."
@@ -105,7 +100,7 @@ def _split_cautions(run: Run) -> Iterator[str]:
             "so the score may be optimistic."
         )
     yield from patient_cautions(split)
-    if unknown := int((split["patient"].eq("") & split["label"].ne("")).sum()):
+    if unknown := int((split["patient"].eq("") & run.partition.labelled).sum()):
         yield (
             f"The patient is unknown for {unknown:,} labelled scans. One eye may be both trained on "
             "and scored, so the score may be optimistic and its interval too narrow."
@@ -137,7 +132,7 @@ def _score_cautions(run: Run) -> Iterator[str]:
     if metrics.get("calibration", {}).get("scans") == 0:
         yield "No training patient could be held out, so the probabilities are not calibrated."
     if count := metrics.get("guessed_labels"):
-        given = int((run.split["split"].eq("train") & run.split["label"].ne("")).sum())
+        given = len(run.partition.train)
         yield (
             f"The classifier learnt from {given:,} labels, and from {count:,} more that it guessed itself. "
             "A disease that has no label yet is taken for one that has."
@@ -187,6 +182,10 @@ def predicted(run: Run, table: pd.DataFrame, unit: str) -> Iterator[str]:
         yield "This model was trained on simulated scans, and says nothing about real ones."
 
 
+def _spread(accuracies: list[float]) -> str:
+    return f"{100 * np.std(accuracies, ddof=1):.1f}" if len(accuracies) > 1 else ""
+
+
 def results_table(run: Run, label_share: float = 1.0) -> pd.DataFrame:
     """Every protocol and control at one label budget. Brackets hold 95% intervals; SD is over seeds."""
     names = PROTOCOL_NAMES | {"delivered": f"{PROTOCOL_NAMES[run.config.classifier]}, delivered"}
@@ -195,9 +194,7 @@ def results_table(run: Run, label_share: float = 1.0) -> pd.DataFrame:
             "Features": FEATURE_NAMES[row["features"]],
             "Classifier": names[row["protocol"]],
             "Accuracy": percent(row["accuracy"], row["accuracy_interval"]),
-            "SD": f"{100 * pd.Series(by_seed).std():.1f}"
-            if len(by_seed := row["accuracy_by_seed"]) > 1
-            else "",
+            "SD": _spread(row["accuracy_by_seed"]),
             "Balanced accuracy": percent(row["balanced_accuracy"], row["balanced_accuracy_interval"]),
             "Specificity": percent(row["specificity"], row["specificity_interval"]),
         }

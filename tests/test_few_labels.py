@@ -12,14 +12,16 @@ from sklearn.semi_supervised import LabelSpreading
 from typer.testing import CliRunner
 
 import retilid
-from retilid import RetilidError, records, summary
-from retilid.analysis import classifiers
+from retilid import RetilidError, summary
 from retilid.analysis.selection import choose, doubt
-from retilid.analysis.spreading import spread, surest
+from retilid.analysis.spreading import confident_labels, spread
+from retilid.classify import task
+from retilid.classify.delivery import DELIVERED
 from retilid.cli import app
 from retilid.course.labeller import Labeller
 from retilid.course.rounds import Rounds
 from retilid.data.sheets import read_table
+from retilid.data.splits import Split
 
 
 def clusters(sizes, seed=0):
@@ -43,7 +45,7 @@ def test_labels_follow_a_curved_cluster_and_reach_no_other():
     points = np.vstack([np.column_stack([moons, np.full(400, 20)]), clusters([400])[0][:, :3] - [0, 0, 20]])
     labels = np.full(800, -1)
     labels[[0, 100, 200, 300]] = [0, 0, 1, 1]
-    guessed = surest(spread(points, labels), labels)
+    guessed = confident_labels(spread(points, labels), labels)
     assert (guessed[400:] == -1).all() and 300 < (guessed >= 0).sum() < 330
     assert (guessed[:400] == kinds)[guessed[:400] >= 0].all()
 
@@ -143,17 +145,17 @@ def test_two_tables_that_disagree_are_both_named(own, tmp_path):
 
 
 def test_self_training_keeps_given_labels_and_spares_held_out_patients(own, tmp_path, monkeypatch):
-    taught, train = {}, classifiers.train_classifier
+    taught, train = {}, task.train_classifier
 
     def spy(encoder, feed, labels, config, balanced, checkpoint):
         taught[checkpoint.stem] = pd.Series(labels, feed.rows)
         return train(encoder, feed, labels, config, balanced, checkpoint)
 
-    monkeypatch.setattr(classifiers, "train_classifier", spy)
+    monkeypatch.setattr(task, "train_classifier", spy)
     table = own.split[["file"]].assign(label=own.split["file"].str.split("-").str[0])[::4]
     table.assign(split=["test", *[""] * (len(table) - 1)]).to_csv(tmp_path / "t.csv", index=False)
     fitted = retilid.fit(own, tmp_path / "t.csv")
-    split, final = fitted.split, taught[classifiers.DELIVERED]
+    split, final = fitted.split, taught[DELIVERED]
     given = split.query("label != '' and split == 'train'")
     assert (np.array(fitted.classes)[final[given.index]] == given["label"][final[given.index].index]).all()
     assert fitted.metrics["guessed_labels"] == final.index.nunique() - len(given) > 30
@@ -229,7 +231,7 @@ def test_a_list_that_is_labelled_while_suggest_works_is_kept(own, tmp_path, monk
         answer(path)
         return choose(*arguments)
 
-    monkeypatch.setattr("retilid.suggestions.choose", slow_choice)
+    monkeypatch.setattr("retilid.runs.suggest.choose", slow_choice)
     with pytest.raises(RetilidError, match="may hold your labels"):
         retilid.suggest(own, 5, out=path)
     assert read_table(path)["label"].ne("").sum() == 3
@@ -259,7 +261,7 @@ def test_every_round_counts_after_scans_are_added_and_moved(own, quick, tmp_path
 def test_tables_beside_runs_and_labels_that_only_a_run_has_count_too(own, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     split = own.split.assign(label=["a", "b", "c", *[""] * 70])
-    records.write_record(own.folder, own.data | {"labelling": "a table's digest"}, split, own.config)
+    own.files.write_record(own.files.read_record()[0], own.data | {"labelling": "a digest"}, Split(split))
     _, second, third, fourth = split["file"][:4]
     (tmp_path / "run-labels.csv").write_text(f"file,label\n{second},changed\n{third},\n{fourth},d\n")
     (tmp_path / "deleted-labels.csv").touch()

@@ -290,7 +290,7 @@ def test_a_failed_fit_leaves_the_old_classifier(copy, table, tmp_path, monkeypat
     for bad, message in [(table[:18], "only class"), (table.assign(label=""), "No scan has a label")]:
         with pytest.raises(RetilidError, match=message):
             retilid.fit(copy, save(bad, tmp_path))
-    monkeypatch.setattr("retilid.fitting.size_shortcut", lambda split: 1 / 0)  # the very last step
+    monkeypatch.setattr("retilid.runs.fit.size_shortcut", lambda split: 1 / 0)  # the very last step
     with pytest.raises(ZeroDivisionError):
         retilid.fit(copy, save(table[:36], tmp_path))
     assert Run.open(copy).metrics == metrics and Run.open(copy).classifier.head.out_features == 4

@@ -15,10 +15,11 @@ import retilid
 from retilid import summary
 from retilid.cli import app
 from retilid.data import catalogue
+from retilid.data.folds import assign_folds
 from retilid.data.groups import find_groups, link
 from retilid.data.layouts import places
 from retilid.data.patients import identify
-from retilid.data.splits import assign_folds, assign_splits
+from retilid.data.splits import assign_splits
 
 pairs = st.lists(st.tuples(st.sampled_from(["", *"abcd"]), st.sampled_from(["", *"vwxyz"])), min_size=1)
 

@@ -15,7 +15,7 @@ from retilid.data import audit
 from retilid.data.groups import find_groups
 from retilid.data.layouts import places
 from retilid.data.patients import identify
-from retilid.data.splits import assign_splits, check_split
+from retilid.data.splits import Split, assign_splits
 
 TREES = [
     "Alder",
@@ -242,7 +242,7 @@ def test_a_given_split_is_not_emptied_for_words_that_occur_all_over_it():
 
 def test_a_split_that_inference_empties_names_the_inference():
     with pytest.raises(retilid.RetilidError, match=r"If 0001 is not the patient of train/AMD/0001_OS_2\.png"):
-        check_split(split_of(written("{split}/{c}/{n:04}_{eye}_{s}")))
+        Split(split_of(written("{split}/{c}/{n:04}_{eye}_{s}"))).check_learnable()
 
 
 def test_an_altered_name_that_every_patient_has_joins_nobody():
@@ -268,7 +268,7 @@ def test_roboflow_pictures_are_not_passed_off_as_checked_patients():
 
 
 def test_cautions_need_only_the_columns_that_every_run_has_saved():
-    saved = pd.DataFrame({"file": ["a.png", "b.png", "c.png"], "patient": ["0041", "41", ""]})
+    saved = pd.DataFrame({"file": ["a.png", "b.png", "c.png"], "patient": ["0041", "41", ""], "inferred": ""})
     (caution,) = audit.patient_cautions(saved)
     assert "0041 and 41" in caution and not audit.patient_cautions(saved[1:])
 
@@ -301,7 +301,7 @@ def test_predictions_pool_nobody_on_a_guess(name):
 
 
 def report(scans):
-    return "\n".join(audit.findings(audit.audit(scans.split(retilid.preset("fast")))))
+    return "\n".join(audit.findings(audit.audit(scans.listing(scans.split(retilid.preset("fast"))))))
 
 
 def with_table(scans, path, **columns):

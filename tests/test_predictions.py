@@ -16,10 +16,11 @@ from sklearn.calibration import calibration_curve
 
 import retilid
 from retilid import RetilidError, summary
-from retilid.analysis import classifiers
 from retilid.analysis.calibration import calibration_error, fit_temperature, reliability
 from retilid.analysis.familiarity import Familiar
-from retilid.analysis.predictions import pool
+from retilid.classify import delivery
+from retilid.classify.pooling import pool
+from retilid.classify.task import Task
 from retilid.data.phantoms import write_phantoms
 
 
@@ -56,14 +57,14 @@ def test_reliability_agrees_with_scikit_learn(monkeypatch):
 def test_the_delivered_probabilities_use_a_temperature_from_held_out_patients(
     scans, quick, tmp_path, monkeypatch
 ):
-    fits, fit = [], classifiers.Task.fit
-    monkeypatch.setattr(classifiers.Task, "fit", lambda *call: fits.append(call[2]) or fit(*call))
+    fits, fit = [], Task.train
+    monkeypatch.setattr(Task, "train", lambda *call: fits.append(call[2]) or fit(*call))
     run = retilid.pretrain(scans, quick(classifier="probe"), tmp_path / "a")
     patients = [set(run.split["patient"][rows]) for rows in fits]
     assert [len(fits[-1]) - len(rows) for rows in fits] == [3 * len(patients[-1] - kept) for kept in patients]
     assert len(fits) == 4 and not set.intersection(*patients)  # each patient is held out, whole, once
 
-    monkeypatch.setattr(classifiers, "fit_temperature", lambda *_: 1.0)
+    monkeypatch.setattr(delivery, "fit_temperature", lambda *_: 1.0)
     raw = retilid.pretrain(scans, quick(classifier="probe"), tmp_path / "b").test_predictions.filter(
         like="p_"
     )
@@ -79,7 +80,7 @@ def test_familiarity_passes_new_patients_and_stops_a_shift_off_the_data():
     mixing, groups = rng.normal(size=(5, 40)), np.repeat(np.arange(200), 3)
     features = 10 + rng.normal(size=(200, 5))[groups] @ mixing + rng.normal(0, 0.1, (600, 40))
     familiar = Familiar.around(features[:150])
-    familiar = familiar.holding(familiar.distance(features[150:300]))
+    familiar = familiar.sized_for(familiar.distance(features[150:300]))
     assert np.mean(familiar.distance(features[300:]) > 1) < 0.02
     assert np.mean(familiar.distance(features[300:] + rng.normal(0, 1, (300, 40))) > 1) > 0.98
 

@@ -13,8 +13,9 @@ import pytest
 import torch
 
 import retilid
-from retilid import RetilidError, Run, records
+from retilid import RetilidError, Run
 from retilid.cli import main
+from retilid.runs.folder import RunFolder
 from retilid.training.pretraining import Pretraining
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, signals and resource limits")
@@ -24,7 +25,7 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, signals 
 KILLER = """
 import os, pathlib, signal, sys
 import sklearn.covariance, sklearn.tree, torch._dynamo
-import retilid.cli, retilid.pipeline, retilid.summary
+import retilid.cli, retilid.runs.pretrain, retilid.summary
 from retilid.training import checkpoints
 
 checkpoints.SAVE_EVERY = checkpoints.WORK_PER_SAVE = 0
@@ -103,7 +104,7 @@ def test_a_mishap_gives_one_line_and_resumes(
 
 def test_a_second_command_is_turned_away_but_may_read(run, scans, quick, tmp_path):
     busy, new = shutil.copytree(run.folder, tmp_path / "busy"), tmp_path / "new"
-    with records.locked(busy), records.locked(new):
+    with RunFolder(busy).locked(), RunFolder(new).locked():
         for attempt in (lambda: retilid.fit(busy), lambda: retilid.pretrain(scans, quick(), new)):
             with pytest.raises(RetilidError, match="Another command is working"):
                 attempt()

@@ -1,12 +1,13 @@
 import json
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+import timm
 from PIL import Image
+from safetensors.torch import save_file
 
 import retilid
 from retilid import RetilidError, Run, summary
@@ -110,9 +111,11 @@ def test_other_settings_data_and_folders_are_refused(run, own_folder, quick):
         retilid.pretrain(own_folder, quick(), own_folder)
 
 
-def test_a_replaced_weights_file_makes_another_run(run, scans, quick, tmp_path, monkeypatch):
+def test_a_replaced_weights_file_makes_another_run(folder, quick, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    config = quick(weights=str(run.export(tmp_path / "start.safetensors")), epochs=1)
+    save_file(timm.create_model("regnety_002").state_dict(), "start.safetensors")
+    scans = retilid.load_scans(folder / "CNV")
+    config = quick(encoder="regnety_002", weights="start.safetensors", epochs=1, height=32, width=32)
     first = retilid.pretrain(scans, config, evaluate=False)
     assert retilid.pretrain(scans, config, evaluate=False).folder == first.folder
     first.export(tmp_path / "next.safetensors").replace(config.weights)
@@ -155,32 +158,32 @@ def test_identical_files_get_identical_features(folder, quick, tmp_path):
         retilid.lid(features, 8)
 
 
-def test_a_newer_format_is_refused(run, tmp_path):
+@pytest.mark.parametrize(("version", "way_out"), [(99, "Upgrade"), (2, "Train again"), (1, "Train again")])
+def test_a_format_that_cannot_be_read_gets_one_line(run, tmp_path, version, way_out):
     record = json.loads((run.folder / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(record | {"format": 99}))
-    with pytest.raises(RetilidError, match="Upgrade"):
+    (tmp_path / "config.json").write_text(json.dumps(record | {"format": version}))
+    with pytest.raises(RetilidError, match=way_out):
         Run.open(tmp_path)
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [3])
 def test_a_saved_run_still_opens_whole(version):
     """Never remake these fixtures: they stand for the run folders that users already have."""
     saved = Path(__file__).parent / f"format-{version}"
     run, expected = Run.open(saved / "run", "cpu"), pd.read_csv(saved / "expected.csv")
-    table = run.predict(saved.with_name("format-1") / "simulated-scans")
+    table = run.predict(saved.with_name("format-3") / "simulated-scans")
     np.testing.assert_allclose(table.filter(like="p_"), expected.filter(like="p_"), atol=5e-3)
     assert len(run.split) == len(run.features()) == len(run.features("untrained")) == 36
     assert (len(run.history), len(run.test_predictions), len(run.feature_space())) == (20, 12, 24)
     assert "12 scans of 4 patients" in summary.headline(run) and len(summary.results_table(run)) == 8
-    if version > 1:
-        noise = np.random.default_rng(0).normal(size=(1, 128))
-        assert run.familiar.distance(noise) > 1 and run.metrics["calibration"]["scans"] == 24
+    noise = np.random.default_rng(0).normal(size=(1, 128))
+    assert run.familiar.distance(noise) > 1 and run.metrics["calibration"]["scans"] == 24
 
 
 def test_a_format_3_run_keeps_its_scans_though_more_files_are_now_read(tmp_path):
     saved = Path(__file__).parent
     run = Run.open(shutil.copytree(saved / "format-3/run", tmp_path / "run"), "cpu")
-    data = shutil.copytree(saved / "format-1/simulated-scans", tmp_path / "data")
+    data = shutil.copytree(saved / "format-3/simulated-scans", tmp_path / "data")
     Image.open(next(data.glob("CNV/*"))).save(data / "CNV/passed-over.webp")
     for _ in range(2):  # also once `fit` has written the record anew
         assert run.scans(data).table["file"].equals(run.split["file"])
@@ -206,13 +209,10 @@ def test_text_stays_text_in_csv_files(tmp_path):
     assert read_csv(tmp_path / "t.csv", ["name"])["name"].tolist() == names
 
 
-def test_a_run_keeps_its_order_of_slices(scans, quick, tmp_path):
-    """Format 1 sorted "Image (10)" before "Image (2)"."""
-    for row, path in enumerate(scans.paths[:36]):
-        (folder := tmp_path / f"data/AMD ({row // 12})").mkdir(parents=True, exist_ok=True)
-        shutil.copy(path, folder / f"Image ({row % 12}).png")
-    loaded = retilid.load_scans(tmp_path / "data")
-    old = replace(loaded, table=loaded.table.sort_values("file", ignore_index=True).assign(label=""))
-    run = retilid.pretrain(old, quick(), tmp_path / "run")
-    assert old.fingerprint != loaded.fingerprint and run.scans().paths == old.paths
-    assert retilid.pretrain(loaded, quick(), run.folder).metrics == run.metrics
+def test_feature_space_is_saved_only_under_the_lock(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("retilid.analysis.feature_space.umap_layout", lambda features, _: features[:, :2])
+    copy = Run.open(shutil.copytree(run.folder, tmp_path / "run", ignore=shutil.ignore_patterns("feature_*")))
+    with copy.files.locked():
+        unsaved = copy.feature_space()
+    assert not (copy.folder / "feature_space.csv").exists()
+    assert copy.feature_space().equals(unsaved) and (copy.folder / "feature_space.csv").exists()

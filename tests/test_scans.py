@@ -11,7 +11,7 @@ from retilid.data.phantoms import lesion_mask, write_phantoms
 
 
 def splits(root, **settings):
-    table = retilid.load_scans(root).split(retilid.preset("fast", **settings))
+    table = retilid.load_scans(root).split(retilid.preset("fast", **settings)).table
     return dict(zip(table["file"], table["split"], strict=True))
 
 
@@ -43,10 +43,10 @@ def test_val_is_the_test_set_only_when_there_is_no_other(tmp_path):
 
 
 def test_split_is_by_patient_in_every_class_and_ignores_the_seed(scans):
-    table = scans.split(retilid.preset("demo", test_share=0.34))
+    table = scans.split(retilid.preset("demo", test_share=0.34)).table
     assert table.groupby("patient")["split"].nunique().max() == 1
     assert table[table["split"] == "test"].groupby("label")["patient"].nunique().tolist() == [2] * 4
-    assert table.equals(scans.split(retilid.preset("demo", test_share=0.34, seed=1)))
+    assert table.equals(scans.split(retilid.preset("demo", test_share=0.34, seed=1)).table)
 
 
 def test_patients_and_identical_files_link_transitively(tmp_path):

@@ -29,10 +29,10 @@ class Familiar:
         )
 
     def distance(self, features: np.ndarray) -> np.ndarray:
-        """Mahalanobis distance. Once the ellipsoid is sized by `holding`, above 1 is unfamiliar."""
+        """Mahalanobis distance. After `sized_for`, above 1 is unfamiliar."""
         return np.linalg.norm((_directions(features) - self.centre) @ self.whitening, axis=1)
 
-    def holding(self, distances: np.ndarray) -> "Familiar":
+    def sized_for(self, distances: np.ndarray) -> "Familiar":
         """Sized to take in 99% of these distances, and a margin.
 
         They must be of held-out patients, as a classifier draws its own training scans closer together.

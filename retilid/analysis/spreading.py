@@ -32,7 +32,7 @@ def spread(features: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return evidence / np.maximum(evidence.sum(1, keepdims=True), 1e-30)
 
 
-def surest(shares: np.ndarray, labels: np.ndarray, keep: float = 0.8) -> np.ndarray:
+def confident_labels(shares: np.ndarray, labels: np.ndarray, keep: float = 0.8) -> np.ndarray:
     """`labels`, and guesses for the surest `keep` of the unlabelled rows that lean to each class."""
     leaning, sureness, labels = shares.argmax(1), shares.max(1), labels.copy()
     for label in range(shares.shape[1]):

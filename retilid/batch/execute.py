@@ -3,20 +3,19 @@
 import logging
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
 from pathlib import Path
 
 import nbformat
 import papermill
+from nbclient.exceptions import DeadKernelError
 from tqdm.auto import tqdm
 
-from retilid.config import default_preset, preset
 from retilid.errors import RetilidError
 from retilid.files import write_text
-from retilid.runs import NOTEBOOKS, Run
+from retilid.runs import Run
 
 LESSON_ONLY = "lesson"  # the tag of cells that teach or test, and add nothing to a user's results
-NEED_A_SCORE = ("04", "06")
+NEED_A_SCORE, NEEDS_UMAP = ("04", "06"), "05"
 KERNEL_OPTIONS = [
     "--IPKernelApp.log_level=CRITICAL",
     "--HistoryManager.enabled=False",
@@ -32,32 +31,24 @@ def notebook_folder() -> Path:
 
 def execute_notebooks(run: Run, data: str | None) -> dict[str, nbformat.NotebookNode]:
     """Notebooks 02 to 06 by number, executed into the run's notebooks/ unless they are already there."""
-    scans = run.scans(data)
-    name = default_preset(scans.own_data)
-    defaults = asdict(preset(name, method=run.config.method))
-    parameters = {key: value for key, value in asdict(run.config).items() if value != defaults[key]}
-    parameters |= {"data": scans.source, "preset": name, "method": run.config.method, "out": ".."}
+    parameters = {"saved_run": "..", "data": run.scans(data).source, "device": run.config.device}
+    sources = {path.name[:2]: path for path in sorted(notebook_folder().glob("0[2-6]_*.ipynb"))}
+    if run.metrics["accuracy"] is None:
+        sources = {number: path for number, path in sources.items() if number not in NEED_A_SCORE}
+    targets = {number: run.files.notebooks / path.name for number, path in sources.items()}
 
-    scored = run.metrics["accuracy"] is not None
-    sources = sorted(notebook_folder().glob("0[2-6]_*.ipynb"))
-    targets = {
-        s: run.folder / NOTEBOOKS / s.name for s in sources if scored or s.name[:2] not in NEED_A_SCORE
-    }
-    if pending := [source for source, target in targets.items() if not target.exists()]:
-        # Two kernels at once, from the last: UMAP spends a minute compiling itself after an install.
-        with ThreadPoolExecutor(2) as pool:
-            done = pool.map(lambda source: _execute(source, targets[source], parameters), pending[::-1])
-            list(tqdm(done, "Notebooks", len(pending)))
-    return {target.name[:2]: nbformat.read(target, 4) for target in targets.values()}
+    def execute_one(number: str) -> None:
+        if not targets[number].exists():
+            notebook = without_lesson(nbformat.read(sources[number], 4))
+            execute(notebook, targets[number], parameters, consolation="The model is saved and can predict.")
+        bar.update()
 
-
-def _execute(source: Path, target: Path, parameters: dict[str, object]) -> None:
-    try:
-        execute(without_lesson(nbformat.read(source, 4)), target, parameters)
-    except papermill.PapermillExecutionError as error:
-        raise RetilidError(
-            f"{source.name} failed with {error.ename}: {error.evalue} The model is saved and can predict."
-        ) from error
+    with tqdm(None, "Notebooks", len(sources)) as bar, ThreadPoolExecutor(2) as kernels:
+        started = [kernels.submit(execute_one, number) for number in sources if number != NEEDS_UMAP]
+        run.save_feature_space()  # meanwhile, as UMAP spends a minute compiling itself after an install
+        for each in [*started, kernels.submit(execute_one, NEEDS_UMAP)]:
+            each.result()
+    return {number: nbformat.read(target, 4) for number, target in targets.items()}
 
 
 def without_lesson(notebook: nbformat.NotebookNode) -> nbformat.NotebookNode:
@@ -70,21 +61,39 @@ def report_cells(notebook: nbformat.NotebookNode) -> list[nbformat.NotebookNode]
 
 
 def execute(
-    notebook: nbformat.NotebookNode, target: Path, parameters: Mapping[str, object], **options: object
+    notebook: nbformat.NotebookNode,
+    target: Path,
+    parameters: Mapping[str, object],
+    consolation: str = "",
+    **options: object,
 ) -> nbformat.NotebookNode:
-    """Run a notebook in the folder of `target`, and save it there once it has run to its end."""
+    """Run a notebook in the folder of `target`, and save it there once it has run to its end.
+
+    A failure becomes a RetilidError, which ends with the `consolation`.
+    """
     target.parent.mkdir(parents=True, exist_ok=True)
     # It would warn of every setting that the parameters cell leaves unlisted; `read_job` checks them all.
     logging.getLogger("papermill").setLevel(logging.ERROR)
-    executed = papermill.execute_notebook(
-        notebook,
-        None,  # saved below, as papermill reads braces in a path as a template
-        parameters,
-        progress_bar=False,
-        resources={"metadata": {"path": str(target.parent)}},  # `cwd` would move this whole process
-        extra_arguments=KERNEL_OPTIONS,
-        **options,
-    )
+    try:
+        executed = papermill.execute_notebook(
+            notebook,
+            None,  # saved below, as papermill reads braces in a path as a template
+            parameters,
+            progress_bar=False,
+            resources={"metadata": {"path": str(target.parent)}},  # `cwd` would move this whole process
+            extra_arguments=KERNEL_OPTIONS,
+            **options,
+        )
+    except (papermill.PapermillExecutionError, DeadKernelError) as error:
+        raise RetilidError(f"{_cause(error, target.name)} {consolation}".strip()) from error
     executed.metadata.pop("papermill")  # it repeats the whole source notebook as its input path
     write_text(nbformat.writes(executed), target)
     return executed
+
+
+def _cause(error: Exception, name: str) -> str:
+    if not isinstance(error, papermill.PapermillExecutionError):
+        return f"The process of {name} was killed, perhaps for lack of memory."
+    return (
+        error.evalue if error.ename == "RetilidError" else f"{name} failed with {error.ename}: {error.evalue}"
+    )

@@ -8,8 +8,8 @@ from typing import Any
 
 from retilid.config import SETTINGS, Config, default_preset, preset, typed
 from retilid.data.scans import Scans, load_scans
-from retilid.errors import check_choice
-from retilid.records import aligned
+from retilid.errors import RetilidError, check_choice
+from retilid.runs import Run
 
 
 def _assigned(history: list[str]) -> list[str]:
@@ -34,8 +34,20 @@ def read_parameters(namespace: dict[str, Any], **kinds: Any) -> dict[str, Any]:
 
 
 def read_job(namespace: dict[str, Any]) -> tuple[Scans, Config, str | None]:
-    """The scans, settings and run folder that `data`, `labels`, `preset`, `out` and Config fields ask for."""
-    settings = read_parameters(namespace, data=str, labels=str, out=str, preset=str, **SETTINGS)
-    data, labels, out = (settings.pop(name, None) for name in ("data", "labels", "out"))
+    """The scans, settings and run folder that `data`, `labels`, `preset`, `out` and Config fields ask for;
+    or those of a `saved_run`.
+    """
+    settings = read_parameters(
+        namespace, saved_run=str, data=str, labels=str, out=str, preset=str, **SETTINGS
+    )
+    saved_run, data = settings.pop("saved_run", None), settings.pop("data", None)
+    if saved_run:
+        run = Run.open(saved_run, settings.pop("device", "auto"))
+        if settings:
+            raise RetilidError(
+                f"A saved_run has its own settings and labels. Leave out {', '.join(settings)}."
+            )
+        return run.scans(data), run.config, saved_run
+    labels, out = settings.pop("labels", None), settings.pop("out", None)
     config = preset(settings.pop("preset", default_preset(data is not None)), **settings)
-    return aligned(load_scans(data, labels), out), config, out
+    return load_scans(data, labels), config, out

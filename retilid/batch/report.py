@@ -16,8 +16,7 @@ from retilid.analysis.calibration import reliability_of
 from retilid.batch.execute import execute_notebooks, report_cells
 from retilid.config import Config
 from retilid.files import write_text
-from retilid.records import locked
-from retilid.runs import REPORT, Run
+from retilid.runs import Run
 
 PLOTLY = "application/vnd.plotly.v1+json"
 REPORT_ORDER = ("04", "02", "03", "05", "06")  # the result comes first
@@ -66,7 +65,7 @@ def _estimate(run: Run) -> dict[str, str] | None:
 
 def write_report(run: Run, data: str | None = None) -> Path:
     """Execute the notebooks and write the report. `data` says where the scans are, if they have moved."""
-    with locked(run.folder):
+    with run.files.locked():
         run = Run.open(run.folder, run.config.device)
         notebooks = execute_notebooks(run, data)
         cells = [cell for n in REPORT_ORDER if n in notebooks for cell in report_cells(notebooks[n])]
@@ -77,9 +76,9 @@ def write_report(run: Run, data: str | None = None) -> Path:
             "estimate": _estimate(run),
         }
         write_text(
-            page(run.data["name"], run.config, run.data["fingerprint"], cells, **about), run.folder / REPORT
+            page(run.data["name"], run.config, run.data["fingerprint"], cells, **about), run.files.report
         )
-    return run.folder / REPORT
+    return run.files.report
 
 
 def page(name: str, config: Config, fingerprint: str, cells: list[Any], **about: Any) -> str:

@@ -3,9 +3,7 @@
 from contextlib import suppress
 
 import nbformat
-from papermill import PapermillExecutionError
 
-from retilid import records
 from retilid.batch.execute import execute, notebook_folder, report_cells, without_lesson
 from retilid.batch.report import page
 from retilid.batch.workers import run_jobs, worker_devices
@@ -13,8 +11,7 @@ from retilid.config import adapt
 from retilid.data.catalogue import check_readable
 from retilid.errors import RetilidError
 from retilid.files import remove, write_text
-from retilid.fitting import check_classes
-from retilid.runs import NOTEBOOKS, REPORT
+from retilid.runs.folder import NOTEBOOKS, REPORT, RunFolder
 from retilid.studies import estimate, tables
 from retilid.studies.study import Study
 
@@ -32,25 +29,26 @@ def conduct(study: Study, workers: int | None, dry_run: bool) -> None:
     jobs = study.jobs
     pending, devices = {job: name for job, name in jobs.items() if not job.done}, []
     check_readable(study.scans.table)
-    check_classes(split := study.scans.split(study.base))
-    if not (split["split"].eq("test") & split["label"].ne("")).any():
+    split = study.scans.split(study.base)
+    split.check_classes()
+    if not len(split.test):
         raise RetilidError(
             "A study needs labelled test scans. Give class folders with several patients each."
         )
 
     base = study.base
-    print(f"{study.scans}. Base: {base.encoder} at {base.height} x {base.width}, {base.epochs} epochs.")
+    print(f"{study.scans}\nBase: {base.encoder} at {base.height} x {base.width}, {base.epochs} epochs.")
     for table, arms in study.tables.items():
         print(f"Table {table}, seeds {study.seeds[table]}: {'; '.join(arm.name for arm in arms)}")
     print(f"{len(jobs)} jobs, of which {len(jobs) - len(pending)} are done already in {study.runs}.")
     if pending:
         devices = worker_devices(base.device, workers)
-        seconds = estimate.seconds(pending, int(split["split"].eq("train").sum())) / len(set(devices))
+        seconds = estimate.seconds(pending, len(split.training)) / len(set(devices))
         print(f"Time: roughly {_duration(seconds)}, with {len(devices)} worker(s).")
     if dry_run:
         return
 
-    with records.locked(study.folder):
+    with RunFolder(study.folder).locked():
         whole = study.save()
         failures = run_jobs(study, pending, devices) if pending else {}
         for outdated in (REPORT, TABLES):
@@ -74,13 +72,8 @@ def write_report(study: Study, failures: dict[str, str]) -> None:
         needs = [{tag for tag in c.metadata.get("tags", []) if tag.startswith(NEEDS)} for c in notebook.cells]
         notebook.cells = [cell for cell, need in zip(notebook.cells, needs, strict=True) if need <= present]
         if present & set().union(*needs):
-            try:
-                cells += report_cells(
-                    execute(notebook, study.folder / NOTEBOOKS / source.name, {"out": ".."})
-                )
-            except PapermillExecutionError as error:
-                reason = f"{source.name} failed with {error.ename}: {error.evalue}"
-                raise RetilidError(f"{reason} The results are saved in {study.folder}.") from error
+            target, note = study.folder / NOTEBOOKS / source.name, f"The results are saved in {study.folder}."
+            cells += report_cells(execute(notebook, target, {"out": ".."}, consolation=note))
 
     seeds = study.results["seed"].nunique()
     cautions = [f"Missing, as its job failed: {name}. {reason}" for name, reason in failures.items()]

@@ -12,12 +12,11 @@ import nbformat
 import torch
 from jupyter_client import AsyncKernelManager
 from jupyter_core.utils import run_sync
-from nbclient.exceptions import DeadKernelError
-from papermill import PapermillExecutionError
 from tqdm.auto import tqdm
 
 from retilid.batch.execute import KERNEL_OPTIONS, execute
 from retilid.devices import pick_device
+from retilid.errors import RetilidError
 from retilid.studies.jobs import Job
 from retilid.studies.study import Study
 
@@ -80,8 +79,6 @@ def _attempt(study: Study, job: Job, device: str, kernel: AsyncKernelManager) ->
     }
     try:
         execute(nbformat.read(JOB, 4), job.folder / JOB.name, parameters, km=kernel)
-    except PapermillExecutionError as error:
-        return error.evalue if error.ename == "RetilidError" else f"{error.ename}: {error.evalue}"
-    except DeadKernelError:
-        return "Its process was killed, perhaps for lack of memory."
+    except RetilidError as error:
+        return str(error)
     return None if job.done else "It was interrupted."

@@ -45,17 +45,15 @@ class Hans:
 
 def clever_hans(run: Run) -> Hans:
     """Fine-tune on the run's scans after one class has been given a speck in the vitreous."""
-    clean, split = np.array(run.scans().images(run.config)), run.split
-    labels = split["label"].to_numpy()
+    clean, split = np.array(run.scans().images(run.config)), run.partition
+    labels = split.table["label"].to_numpy()
     height, width = clean.shape[1:]
     y, x = np.ogrid[:height, :width]
     speck = np.hypot(y - MARK_AT[0] * height, x - MARK_AT[1] * width) < MARK_RADIUS * height
     marked = np.where(speck & (labels == run.classes[-2])[:, None, None], np.uint8(230), clean)
 
-    train, test = (np.flatnonzero(split["split"].eq(name) & (labels != "")) for name in ("train", "test"))
+    train, test = split.train, split.test
     feed = Feed(marked, train, pick_device(run.config.device))
     config = replace(run.config, classifier="finetune", finetune_epochs=1)
-    classifier = train_classifier(
-        run.encoder, feed, np.searchsorted(run.classes, labels[train]), config, True
-    )
+    classifier = train_classifier(run.encoder, feed, split.labels[train], config, True)
     return Hans(run, classifier, labels[test], marked[test], clean[test])

@@ -10,8 +10,9 @@ from retilid.data.scans import Scans
 from retilid.data.sheets import read_table
 from retilid.errors import RetilidError
 from retilid.files import read_csv, write_csv
-from retilid.runs import SPLIT, Run
-from retilid.suggestions import COLUMNS, suggest
+from retilid.runs import Run
+from retilid.runs.folder import SPLIT
+from retilid.runs.suggest import COLUMNS, suggest
 
 INDEX = Path("labels/index.csv")
 INDEX_COLUMNS = ["table", "folder", "fingerprint"]

@@ -7,7 +7,7 @@ import pandas as pd
 
 from retilid.data.groups import id_keys, is_inferred
 from retilid.data.names import ROBOFLOW, originals
-from retilid.data.splits import FOLDS, assign_folds
+from retilid.data.splits import Split
 
 ORDER = ["train", "val", "test", "dropped"]
 
@@ -44,15 +44,15 @@ def size_shortcut(split: pd.DataFrame) -> dict[str, Any] | None:
     """Whether width and height alone tell the class of unseen training patients, by a small decision tree."""
     from sklearn.tree import DecisionTreeClassifier
 
-    scans = split[(split["split"] == "train") & (split["label"] != "")]
-    if scans["label"].nunique() < 2:
+    parts, shapes = Split(split), split[["width", "height"]].to_numpy()
+    if len(set(parts.labels[parts.train])) < 2:
         return None
-    shapes, labels = scans[["width", "height"]].to_numpy(), pd.factorize(scans["label"])[0]
-    folds, guesses = assign_folds(labels, scans["group"].to_numpy()), labels.copy()
-    for held_out in (folds == fold for fold in range(FOLDS) if fold in folds):
+    guesses = np.full(len(split), -1)
+    for kept, held_out in parts.folds().values():
+        rows = kept[parts.labelled[kept]]
         tree = DecisionTreeClassifier(max_depth=5, class_weight="balanced", random_state=0)
-        guesses[held_out] = tree.fit(shapes[~held_out], labels[~held_out]).predict(shapes[held_out])
-    by_class = scans.assign(right=guesses == labels)[folds >= 0].groupby("label")
+        guesses[held_out] = tree.fit(shapes[rows], parts.labels[rows]).predict(shapes[held_out])
+    by_class = split.assign(right=guesses == parts.labels)[parts.labelled & (guesses >= 0)].groupby("label")
     if len(by_class) < 2:
         return None
     accuracy, chance = float(by_class["right"].mean().mean()), 1 / len(by_class)

@@ -31,8 +31,8 @@ def id_keys(patients: pd.Series) -> pd.Series:
 
 
 def is_inferred(table: pd.DataFrame) -> pd.Series:
-    """Which scans' patient was inferred from names. The split of an older run does not say."""
-    return (table["patient"] != "") & (table["patient"] == table.get("inferred", ""))
+    """Which scans' patient was inferred from names."""
+    return (table["patient"] != "") & (table["patient"] == table["inferred"])
 
 
 def _likely_folders(table: pd.DataFrame) -> pd.Series:

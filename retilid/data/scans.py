@@ -20,7 +20,7 @@ from retilid.data.labels import apply_labels
 from retilid.data.layouts import places
 from retilid.data.pages import bscan
 from retilid.data.patients import identify, reconsider
-from retilid.data.splits import assign_splits, check_split
+from retilid.data.splits import Split, classes_of
 from retilid.errors import RetilidError
 from retilid.files import Paths, as_paths
 
@@ -62,7 +62,7 @@ class Scans:
     @property
     def title(self) -> str:
         """The name for a figure or a result, which owns up to simulated scans."""
-        return self.name + " (simulated)" * self.simulated
+        return f"{self.name} (simulated)" if self.simulated else self.name
 
     @property
     def paths(self) -> list[Path]:
@@ -70,7 +70,7 @@ class Scans:
 
     @property
     def classes(self) -> list[str]:
-        return sorted(set(self.table["label"]) - {""})
+        return classes_of(self.table["label"])
 
     @cached_property
     def fingerprint(self) -> str:
@@ -89,14 +89,13 @@ class Scans:
         table["group"] = find_groups(table)
         return replace(self, table=table, from_table=True, notes=(*self.notes, *notes))
 
-    def in_order(self, files: pd.Series) -> "Scans":
-        """The same scans with their files in this order. Files that it lacks go last."""
-        rank = pd.Index(files.unique()).get_indexer(self.table["file"]) % (len(files) + 1)
-        return replace(self, table=self.table.iloc[np.argsort(rank, kind="stable")].reset_index(drop=True))
+    def split(self, config: Config) -> Split:
+        """Every scan given to train, val, test or dropped, as a new run with these settings would."""
+        return Split.draw(self.table, config.test_share, config.drop_leaks).check_learnable()
 
-    def split(self, config: Config) -> pd.DataFrame:
-        """The table with every scan given to train, val, test or dropped."""
-        return check_split(assign_splits(self.table, config.test_share, config.drop_leaks))
+    def listing(self, split: Split) -> pd.DataFrame:
+        """The table, with the labels, patients and parts of a split."""
+        return self.table.assign(**split.table.drop(columns=["file", "slice"]))
 
     def read(self, row: int) -> np.ndarray:
         """A scan as it was saved, without any page around it: (height, width) uint8."""

@@ -7,7 +7,7 @@ from functools import cache
 
 import torch
 
-from retilid.analysis.evaluation import LABEL_SHARES
+from retilid.classify.controls import LABEL_SHARES
 from retilid.config import Config
 from retilid.data.images import stored_shape
 from retilid.devices import pick_device, place, reusing_memory

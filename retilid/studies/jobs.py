@@ -8,22 +8,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from retilid import records
-from retilid.analysis import evaluation
-from retilid.analysis.classifiers import Task
-from retilid.analysis.metrics import Scorer
 from retilid.analysis.probes import draw_labels, probe
+from retilid.classify import controls
+from retilid.classify.task import Task
 from retilid.config import PAPER_SEEDS, Config
 from retilid.data.scans import Scans
-from retilid.data.splits import assign_folds
 from retilid.devices import hardware
 from retilid.errors import RetilidError
-from retilid.files import remove, write_csv
-from retilid.fitting import UNFINISHED
+from retilid.files import write_csv
 from retilid.geometry.estimators import effective_rank
 from retilid.methods.encoders import Encoder
-from retilid.pipeline import pretrain
 from retilid.runs import Run
+from retilid.runs.folder import RunFolder
+from retilid.runs.identity import run_name
+from retilid.runs.pretrain import pretrain
 from retilid.studies.models import training_features, training_lids
 from retilid.training.pretraining import Pretraining, pretraining_recipe
 
@@ -43,7 +41,8 @@ class Job:
     @classmethod
     def of(cls, scans: Scans, config: Config, control: str, runs: Path) -> "Job":
         supervised = control == "supervised"
-        return cls(config, supervised, runs / (records.run_name(scans, config) + "-supervised" * supervised))
+        name = run_name(scans, config)
+        return cls(config, supervised, runs / (f"{name}-supervised" if supervised else name))
 
     @property
     def done(self) -> bool:
@@ -51,7 +50,7 @@ class Job:
 
     def do(self, scans: Scans) -> pd.DataFrame:
         """Train, or resume, and save the scores. A run's scores take in those of its untrained start."""
-        if not self.folder.name.startswith(records.run_name(scans, self.config)):
+        if not self.folder.name.startswith(run_name(scans, self.config)):
             raise RetilidError("The scans or labels changed during the study. Restore them, or start anew.")
         rows = _supervised(self, scans) if self.supervised else _self_supervised(self, scans)
         table = pd.DataFrame(rows, columns=KEPT + ABOUT).assign(hardware=hardware(self.config.device))
@@ -61,11 +60,10 @@ class Job:
 
 def cv_accuracy(run: Run, stage: str, share: float) -> float:
     """The probe's accuracy on training patients held out in turn: the score to choose settings by."""
-    train = run.split[(run.split["split"] == "train") & (run.split["label"] != "")]
-    features, labels = run.features(stage)[train.index], pd.factorize(train["label"], sort=True)[0]
-    folds, right = assign_folds(labels, train["group"].to_numpy()), []
-    for fold in set(folds) - {-1}:
-        kept, held_out = np.flatnonzero(folds != fold), folds == fold
+    split, features, right = run.partition, run.features(stage), []
+    labels = split.labels
+    for fold in split.folds().values():
+        kept, held_out = (rows[split.labelled[rows]] for rows in fold)
         for seed in PAPER_SEEDS if share < 1 else PAPER_SEEDS[:1]:
             rows = kept[draw_labels(labels[kept], share, seed)]
             right += list(probe(features[rows], labels[rows], features[held_out]) == labels[held_out])
@@ -79,7 +77,7 @@ def _size(encoder: Encoder) -> int:
 def _self_supervised(job: Job, scans: Scans) -> list[dict[str, Any]]:
     run, config = pretrain(scans, job.config, job.folder), job.config
     run.require_score()
-    count = int(run.split["pretraining"].eq("train").sum())
+    count = len(run.partition.pretraining)
     steps = config.epochs * pretraining_recipe(config).steps_per_epoch(count)
     views = steps * min(config.batch_size, count) * config.views
     compute = {"steps": steps, "views": views, "seconds": run.history["seconds"].sum()}
@@ -100,12 +98,12 @@ def _self_supervised(job: Job, scans: Scans) -> list[dict[str, Any]]:
 def _supervised(job: Job, scans: Scans) -> list[dict[str, Any]]:
     """The same encoder from the same start, trained on the labels alone, for as many epochs or more."""
     config = replace(job.config, finetune_epochs=job.config.epochs)
-    encoder, split, work = Pretraining(config).encoder, scans.split(config), job.folder / UNFINISHED
-    task = Task(encoder, {}, scans.images(config), split, scans.classes, config, work)
-    with records.locked(job.folder):
-        scorer = Scorer(task.labels[task.test], task.groups[task.test], task.classes)
-        predictor = ("untrained", "finetune", partial(evaluation.by_network, task, "finetune"))
-        table = evaluation.budgets(task, scorer, [predictor])
-        remove(work)
+    encoder, split, folder = Pretraining(config).encoder, scans.split(config), RunFolder(job.folder)
+    flags = scans.table["flag"].to_numpy()
+    task = Task(encoder, {}, scans.images(config), flags, split, config, folder.workspace(split))
+    with folder.locked():
+        predictor = ("untrained", "finetune", partial(controls.by_network, task, "finetune"))
+        table = controls.budgets(task, controls.scorer_of_tests(task), [predictor])
+        folder.clear_workspaces()
     about = {"control": "supervised", "parameters": _size(encoder)}
     return [{name: row[name] for name in KEPT} | about for row in table]

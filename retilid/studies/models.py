@@ -18,7 +18,7 @@ SURVEY_K = 32  # one yardstick for the LID of every run, whatever k it trained w
 
 def training_features(run: Run, stage: str = "pretrained") -> np.ndarray:
     """Of the training scans, or of the same sample of them in every run."""
-    rows = np.random.default_rng(0).permutation(np.flatnonzero(run.split["split"] == "train"))
+    rows = np.random.default_rng(0).permutation(run.partition.training)
     return run.features(stage)[rows[:MOST_SCANS]]
 
 
@@ -45,9 +45,7 @@ def pooled_curves(runs: dict[str, Run]) -> pd.DataFrame:
 
 def explanations(runs: dict[str, Run], scans: Scans) -> Iterator[tuple[str, Explanation]]:
     """Each arm's Grad-CAM of the true class, for the first test scan of each class: none is picked by eye."""
-    split = next(iter(runs.values())).split
-    for row, label in (
-        split["label"][(split["split"] == "test") & (split["label"] != "")].drop_duplicates().items()
-    ):
+    split = next(iter(runs.values())).partition
+    for row, label in split.table["label"].iloc[split.test].drop_duplicates().items():
         for name, run in runs.items():
             yield name, explain(run.classifier, run.classes, scans.read(row), run.config, label)

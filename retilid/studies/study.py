@@ -10,12 +10,12 @@ from typing import Any
 
 import pandas as pd
 
-from retilid import records
-from retilid.config import LATER, Config, adapt
+from retilid.config import Config, adapt
 from retilid.data.scans import Scans, load_scans
 from retilid.errors import RetilidError, check_choice
 from retilid.files import read_csv, write_csv, write_json
 from retilid.runs import Run
+from retilid.runs.identity import changed_settings, saved_settings
 from retilid.studies.grids import AND, Arm, Tables
 from retilid.studies.jobs import SCORES, Job
 
@@ -77,7 +77,7 @@ class Study:
         if not runs.is_dir():
             raise RetilidError(f"The runs of {folder} have left {runs}. Repeat its command with --runs.")
         tables = {name: [Arm(**arm) for arm in arms] for name, arms in record["tables"].items()}
-        base = Config(**LATER | record["settings"] | {"method": "simclr"})
+        base = Config(**record["settings"] | {"method": "simclr"})
         method = record["settings"]["method"]
         return cls(folder, runs, scans, record["labels"], base, method, tables, record["seeds"])
 
@@ -112,18 +112,14 @@ class Study:
             "labels": self.labels,
             "scans": _stamp(self.scans),
             "runs": str(self.runs.resolve()),
-            "settings": records.identity(self.base) | {"method": self.method},
+            "settings": saved_settings(self.base) | {"method": self.method},
             "tables": {name: list(map(asdict, arms)) for name, arms in self.tables.items()},
             "seeds": self.seeds,
         }
         if not (self.folder.is_file() or any(self.folder.glob("[!.]*"))):
             return new
         old = _read(self.folder)
-        differences = [
-            f"{k}={x}, not {y}"
-            for k, x in (LATER | old["settings"]).items()
-            if x != (y := new["settings"][k])
-        ]
+        differences = changed_settings(old["settings"], new["settings"])
         if old["scans"] != new["scans"]:
             differences.append("other scans or labels")
         if old["runs"] != new["runs"] and any(Path(old["runs"]).glob("*")):

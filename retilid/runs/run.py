@@ -1,50 +1,35 @@
-"""A run folder: what it holds, and its models applied to new scans."""
+"""A saved run: what it holds, and its models applied to new scans."""
 
-import json
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from safetensors import SafetensorError
-from safetensors.torch import load_file
-from torch import nn
 
 from retilid.analysis.familiarity import Familiar
 from retilid.analysis.feature_space import survey
 from retilid.analysis.gradcam import Explanation, explain
-from retilid.analysis.predictions import POOLS, classify, pool
-from retilid.config import LATER, Config
+from retilid.classify.pooling import POOLS, pool
+from retilid.classify.predictions import classify
+from retilid.config import Config
 from retilid.data.catalogue import check_readable, notes_on
 from retilid.data.finding import list_scans
 from retilid.data.formats import read_scan
 from retilid.data.images import new_scans
 from retilid.data.patients import identify
 from retilid.data.scans import Scans, load_scans
+from retilid.data.splits import Split
 from retilid.devices import pick_device, place
 from retilid.errors import RetilidError, check_choice
-from retilid.export import export_classifier, export_encoder
-from retilid.files import Paths, read_csv, write_csv
+from retilid.files import Paths
 from retilid.methods.encoders import Classifier, Encoder
-from retilid.migrations import FORMAT, as_read_by_format_3, upgraded
+from retilid.runs.export import export_classifier, export_encoder
+from retilid.runs.folder import Busy, RunFolder
+from retilid.runs.migrations import as_first_read
 from retilid.training.feed import infer
-
-CONFIG, SPLIT, HISTORY, METRICS = "config.json", "split.csv", "history.csv", "metrics.json"
-ENCODER, CLASSIFIER, FAMILIAR = "encoder.safetensors", "classifier.safetensors", "familiar.safetensors"
-PREDICTIONS, CV_PREDICTIONS = "test_predictions.csv", "cv_predictions.csv"
-FEATURES, FEATURE_SPACE, NOTEBOOKS, REPORT = (
-    "features/{}.npy",
-    "feature_space.csv",
-    "notebooks",
-    "report.html",
-)
-TABLES = (SPLIT, HISTORY, PREDICTIONS, CV_PREDICTIONS, FEATURE_SPACE)
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -60,60 +45,61 @@ class Run:
     @classmethod
     def open(cls, folder: str | Path, device: str = "auto") -> "Run":
         folder = Path(folder).expanduser()
-        try:
-            record = json.loads((folder / CONFIG).read_bytes())
-            version, settings, data = record["format"], record["settings"], upgraded(record)["data"]
-        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
-            raise RetilidError(f"{folder} is not a run folder. Give one that `retilid run` made.") from error
-        if version not in range(1, FORMAT + 1):
-            raise RetilidError(f"{folder} has run format {version}, newer than {FORMAT}. Upgrade RetiLID.")
-        return cls(folder, Config(**LATER | settings, device=device), data)
+        settings, data = RunFolder(folder).read_record()
+        return cls(folder, Config(**settings, device=device), data)
 
     def __repr__(self) -> str:
         return f"Run({str(self.folder)!r})"
+
+    @property
+    def files(self) -> RunFolder:
+        return RunFolder(self.folder)
 
     @property
     def classes(self) -> list[str]:
         return self.data["classes"]
 
     @cached_property
+    def partition(self) -> Split:
+        return self.files.read_split()
+
+    @property
     def split(self) -> pd.DataFrame:
-        text = ["file", "slice", "label", "patient", "split", "pretraining", "inferred"]
-        table = read_csv(self._file(SPLIT), text)
-        return table if "pretraining" in table else table.assign(pretraining=table["split"])  # format 1
+        """The `partition` as a table."""
+        return self.partition.table
 
     @property
     def finished(self) -> bool:
-        return all((self.folder / name).exists() for name in [METRICS, *[CLASSIFIER] * bool(self.classes)])
+        return self.files.finished(with_classifier=bool(self.classes))
 
     @property
     def history(self) -> pd.DataFrame:
-        return pd.read_csv(self._file(HISTORY))
+        return self.files.read_history()
 
     @property
     def metrics(self) -> dict[str, Any]:
-        with self._reading(METRICS) as path:
-            return json.loads(path.read_bytes())
+        return self.files.read_metrics()
 
     @property
     def test_predictions(self) -> pd.DataFrame:
-        if self.finished and not (self.folder / PREDICTIONS).exists():
+        if self.finished and not self.files.has_predictions("test"):
             raise RetilidError(f"{self.folder} is finished, and had no labelled test scans to predict.")
-        return read_csv(self._file(PREDICTIONS), ["file", "slice", "label", "prediction", "flag"])
+        return self.files.read_predictions("test")
 
     @property
     def cv_predictions(self) -> pd.DataFrame:
-        if self.finished and not (self.folder / CV_PREDICTIONS).exists():
+        if self.finished and not self.files.has_predictions("cv"):
             raise RetilidError(
                 f"{self.folder} is finished, and has no cross-validated estimate. A run makes one only if it "
                 "has labels of several patients, and few of them or no test set. See test_predictions."
             )
-        return read_csv(self._file(CV_PREDICTIONS), ["file", "slice", "label", "prediction"])
+        return self.files.read_predictions("cv")
 
     @cached_property
     def encoder(self) -> Encoder:
         """As pre-training left it. Fine-tuning works on a copy."""
-        return self._load(Encoder(self.config), ENCODER)
+        encoder = self.files.load_encoder(Encoder(self.config))
+        return place(encoder, pick_device(self.config.device)).eval()
 
     @cached_property
     def classifier(self) -> Classifier:
@@ -121,15 +107,13 @@ class Run:
             raise RetilidError(
                 f"{self.folder} has no classifier, as its scans had no labels. Give some to `retilid fit`."
             )
-        return self._load(Classifier(Encoder(self.config), len(self.classes)), CLASSIFIER)
+        classifier = self.files.load_classifier(Classifier(Encoder(self.config), len(self.classes)))
+        return place(classifier, pick_device(self.config.device)).eval()
 
     @cached_property
     def familiar(self) -> Familiar | None:
-        """The region of the training scans; None in format 1, or if no patient could be held out."""
-        if not (self.folder / FAMILIAR).exists():
-            return None
-        with self._reading(FAMILIAR) as path:
-            return Familiar(**{name: value.numpy().copy() for name, value in load_file(path).items()})
+        """The region of the training scans; None if no patient could be held out."""
+        return self.files.read_familiar()
 
     def require_score(self) -> None:
         if self.metrics["accuracy"] is None:
@@ -140,23 +124,33 @@ class Run:
     def features(self, stage: str = "pretrained") -> np.ndarray:
         """A row for each row of `split`, from the "pretrained" encoder or from its "untrained" start."""
         check_choice("stage", stage, ["pretrained", "untrained"])
-        with self._reading(FEATURES.format(stage)) as path:
-            return np.load(path, mmap_mode="r")
+        return self.files.read_features(stage)
 
     def feature_space(self) -> pd.DataFrame:
         """Training scans, indexed by their row of `split`, with LID and UMAP coordinates. Computed once."""
-        if not (path := self.folder / FEATURE_SPACE).exists():
-            rows = np.flatnonzero(self.split["split"] == "train")
-            features = self.features("pretrained"), self.features("untrained")
-            write_csv(survey(rows, *features, self.config.k, self.config.seed), path)
-        return pd.read_csv(path, index_col="row").join(self.split[["file", "label", "patient"]])
+        table = self.files.read_feature_space()
+        if table is None:
+            try:
+                with self.files.locked():
+                    table = self.save_feature_space()
+            except Busy:
+                table = self._survey(self.partition)
+        return table.set_index("row").join(self.split[["file", "label", "patient"]])
+
+    def save_feature_space(self) -> pd.DataFrame:
+        """The caller holds the lock."""
+        table = self.files.read_feature_space()
+        if table is None:
+            table = self._survey(self.files.read_split())  # `fit` may have changed it since
+            self.files.write_feature_space(table)
+        return table
 
     def scans(self, data: str | Path | None = None) -> Scans:
         """The scans that the run was made from. `data` says where they are, if they have moved."""
         source = data or self.data["folder"]
         if not data and source and Path(source).is_absolute() and not Path(source).exists():
             raise RetilidError(f"The run's scans are no longer in {source}. Say where they are with --data.")
-        scans = self.align(load_scans(source))
+        scans = self.own_part(load_scans(source))
         if scans.fingerprint != self.data["fingerprint"]:
             raise RetilidError(
                 f"{scans.source or scans.name} does not hold the run's scans ({self.difference(scans)}). "
@@ -164,15 +158,9 @@ class Run:
             )
         return scans
 
-    def align(self, scans: Scans) -> Scans:
-        """The scans as this run read them, and in its order."""
-        if self.data.get("read_by_format") == 3:
-            scans = as_read_by_format_3(scans, self.split)
-        return scans.in_order(self.split["file"])
-
-    def joined(self, scans: Scans) -> pd.DataFrame:
-        """The table of the run's own scans, with the run's labels, patients and split."""
-        return scans.table.assign(**self.split.drop(columns=["file", "slice"]))
+    def own_part(self, scans: Scans) -> Scans:
+        """The scans as this run read them."""
+        return as_first_read(scans, self.data, self.split)
 
     def difference(self, scans: Scans) -> str:
         """How other scans differ from the run's own."""
@@ -200,18 +188,22 @@ class Run:
         classifier, listed, parts = self.classifier, list_scans(paths), []
         for found, images in new_scans(listed.files, self.config):
             rows, flags = np.arange(len(found)), found.pop("flag").to_numpy()
-            parts.append(
-                found.join(
-                    classify(classifier, self.classes, self.familiar, images, rows, flags, self.config)
-                )
-            )
+            called = classify(classifier, self.classes, self.familiar, images, rows, flags, self.config)
+            parts.append(found.join(called))
         scans = pd.concat(parts, ignore_index=True)
         answers = ["prediction", *(f"p_{name}" for name in self.classes)]
         scans.loc[scans["photograph"], answers] = ["", *[np.nan] * len(self.classes)]
         columns = ["file", "slice", *answers, "flag"]
-        table = scans[columns].copy() if by == "scan" else pool(identify(scans), by, self.classes)
+        notes = [*listed.notes, *notes_on(listed.files, scans)]
+        if by == "scan":
+            table = scans[columns].copy()
+        else:
+            scans = identify(scans)
+            table = pool(scans, by, self.classes)
+            if by != "folder" and scans[by].eq("").any():
+                notes.append(f"The {by} of {scans[by].eq('').sum():,} scan(s) is unknown, so they were not pooled by it.")
         table.attrs["problems"] = scans["problem"][scans["problem"] != ""].tolist()
-        table.attrs["notes"] = [*listed.notes, *notes_on(listed.files, scans)]
+        table.attrs["notes"] = notes
         return table
 
     def explain(
@@ -225,7 +217,8 @@ class Run:
 
     def export(self, path: str | Path) -> Path:
         """Write the encoder to a new .safetensors file for timm, or the classifier to a new .onnx file."""
-        if (path := Path(path).expanduser()).exists():
+        path = Path(path).expanduser()
+        if path.exists():
             raise RetilidError(f"{path} exists already. Name a new file.")
         if path.suffix == ".safetensors":
             export_encoder(self.encoder, self.config, path)
@@ -242,23 +235,6 @@ class Run:
             check_readable(found)
             yield images
 
-    def _file(self, name: str) -> Path:
-        if not (path := self.folder / name).exists():
-            raise RetilidError(
-                f"{self.folder} has no {name}. If it is unfinished, repeat the command that made it."
-            )
-        return path
-
-    @contextmanager
-    def _reading(self, name: str) -> Iterator[Path]:
-        """The path of one of the run's files. Whatever goes wrong in reading it is put down to damage."""
-        path = self._file(name)
-        try:
-            yield path
-        except (SafetensorError, RuntimeError, TypeError, ValueError) as error:
-            raise RetilidError(f"{path} is damaged. Copy the run folder again.") from error
-
-    def _load(self, model: Model, name: str) -> Model:
-        with self._reading(name) as path:
-            model.load_state_dict(load_file(path))
-        return place(model, pick_device(self.config.device)).eval()
+    def _survey(self, split: Split) -> pd.DataFrame:
+        features = self.features("pretrained"), self.features("untrained")
+        return survey(split.training, *features, self.config.k, self.config.seed)

@@ -9,7 +9,7 @@ import pandas as pd
 from retilid.analysis.selection import choose
 from retilid.errors import RetilidError
 from retilid.files import Paths, write_csv
-from retilid.runs import Run
+from retilid.runs.run import Run
 
 COLUMNS = ["file", "slice", "label"]
 MOST_SCANS = 8000  # unlabelled ones to choose among, and labelled ones to heed; a sample stands for more
@@ -30,7 +30,7 @@ def suggest(
     run = run if isinstance(run, Run) else Run.open(run)
     target = _check_target(Path(out).expanduser()) if out else None
     scans = run.scans(data)
-    split = run.joined(scans)
+    split = scans.listing(run.partition)
     known, training = split["label"], split["split"].eq("train")
     if labels is not None:
         given = scans.labelled(labels).table
@@ -40,7 +40,8 @@ def suggest(
     labelled = training & known.ne("")
     free = training & split["flag"].eq("") & ~split["copy"].isin(split["copy"][known != ""])
     free &= ~split["copy"].where(free).duplicated()
-    if not 1 <= count <= (most := min(int(free.sum()), MOST_SCANS)):
+    most = min(int(free.sum()), MOST_SCANS)
+    if not 1 <= count <= most:
         raise RetilidError(
             f"count must be from 1 to {most:,}, not {count}: {free.sum():,} distinct scans lack a label."
             if most

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch.nn.functional as F
 
-from retilid.analysis.classifiers import Task
 from retilid.analysis.metrics import Scorer
 from retilid.analysis.probes import draw_labels, knn, probe
+from retilid.classify.task import Task
 from retilid.config import PAPER_SEEDS
 from retilid.training.feed import infer
 
@@ -21,14 +21,19 @@ PIXEL_FEATURES = 2048  # the raw-pixel control sees the same views, averaged dow
 Predictor = Callable[[np.ndarray, int], np.ndarray]  # (labelled rows, seed) -> the test scans' classes
 
 
+def scorer_of_tests(task: Task) -> Scorer:
+    split = task.split
+    return Scorer(split.labels[split.test], split.groups[split.test], split.classes)
+
+
 def score(task: Task, probabilities: np.ndarray) -> dict[str, Any]:
     """The delivered classifier's test scores, and the `table` of every protocol and control."""
-    scorer = Scorer(task.labels[task.test], task.groups[task.test], task.classes)
-    commonest = np.full((1, len(task.test)), np.bincount(task.labels[task.train]).argmax())
+    scorer = scorer_of_tests(task)
+    commonest = np.full((1, len(task.split.test)), np.bincount(task.split.labels[task.split.train]).argmax())
     table = [
-        _row(scorer, "pretrained", "delivered", 1.0, len(task.train), probabilities.argmax(1)[None]),
+        _row(scorer, "pretrained", "delivered", 1.0, len(task.split.train), probabilities.argmax(1)[None]),
         *budgets(task, scorer, list(_predictors(task))),
-        _row(scorer, "none", "chance", 1.0, len(task.train), commonest),
+        _row(scorer, "none", "chance", 1.0, len(task.split.train), commonest),
     ]
     return scorer.detailed(probabilities) | {"table": table}
 
@@ -37,7 +42,10 @@ def budgets(task: Task, scorer: Scorer, predictors: list[tuple[str, str, Predict
     """A row for each label share and each (features, protocol, predictor), over the same draws of labels."""
     table = []
     for share in LABEL_SHARES:
-        draws = {seed: task.train[draw_labels(task.labels[task.train], share, seed)] for seed in PAPER_SEEDS}
+        draws = {
+            seed: task.split.train[draw_labels(task.split.labels[task.split.train], share, seed)]
+            for seed in PAPER_SEEDS
+        }
         for features, protocol, predict in predictors:
             # With every label, only the protocols that train a network depend on the seed.
             seeds = PAPER_SEEDS if share < 1 or protocol in ("linear", "finetune") else PAPER_SEEDS[:1]
@@ -71,11 +79,12 @@ def _pixels(task: Task) -> np.ndarray:
 def _by_features(
     task: Task, rule: Callable[..., np.ndarray], features: np.ndarray, rows: np.ndarray, _: int
 ) -> np.ndarray:
-    return rule(features[rows], task.labels[rows], features[task.test])
+    return rule(features[rows], task.split.labels[rows], features[task.split.test])
 
 
 def by_network(task: Task, protocol: Any, rows: np.ndarray, seed: int) -> np.ndarray:
     config = replace(task.config, classifier=protocol, seed=seed)
     name = f"{protocol} with {len(rows)} labels, seed {seed}"
-    fit = partial(task.fit, name, rows, config, balanced=False)  # the paper weights no class
-    return task.once(name, lambda: infer(fit(), task.images, task.test, config)).argmax(1)
+    labels = task.split.labels[rows]
+    fit = partial(task.train, name, rows, labels, config, balanced=False)  # the paper weights no class
+    return task.cached_result(name, lambda: infer(fit(), task.images, task.split.test, config)).argmax(1)

@@ -1,0 +1,81 @@
+"""What ties a run to its settings and data, so that a repeated command finds it and another is refused."""
+
+import hashlib
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from retilid.config import Config
+from retilid.data.scans import Scans
+from retilid.errors import RetilidError
+from retilid.runs import migrations
+from retilid.runs.folder import RunFolder
+from retilid.runs.run import Run
+
+
+def saved_settings(config: Config) -> dict[str, Any]:
+    """All but those that say where and how quickly the work is done."""
+    return {name: value for name, value in asdict(config).items() if name not in ("device", "cuda_graph")}
+
+
+def changed_settings(saved: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
+    return [f"{name}={saved[name]}, not {value}" for name, value in wanted.items() if saved[name] != value]
+
+
+def weights_digest(config: Config) -> str | None:
+    """Of the file that the encoder starts from, if there is one."""
+    path = Path(config.weights).expanduser()
+    if config.weights in ("imagenet", "random") or not path.is_file():
+        return None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def describe(scans: Scans, config: Config) -> dict[str, Any]:
+    """What a new run is made from, for `Run.data`."""
+    return {
+        "name": scans.title,
+        "folder": scans.source,
+        "fingerprint": scans.fingerprint,
+        "labelling": scans.labelling,
+        "simulated": scans.simulated,
+        "notes": list(scans.notes),
+        "weights": weights_digest(config),
+    }
+
+
+def run_name(scans: Scans, config: Config) -> str:
+    """After the data and the settings."""
+    key = (scans.fingerprint, saved_settings(config), scans.labelling, weights_digest(config))
+    digest = hashlib.sha256(repr(key).encode()).hexdigest()[:8]
+    return f"{scans.name}-{config.method}-{config.encoder}-{digest}"
+
+
+def matching_run(folder: RunFolder, scans: Scans, config: Config) -> Run | None:
+    """The run that was begun in this folder, or None if there is none. Any other contents are refused."""
+    path = folder.path
+    if not folder.claimed:
+        if path.is_file() or any(path.glob("[!.]*")):
+            raise RetilidError(f"{path} is in use and is not a run. Choose a new or empty folder.")
+        return None
+    run = Run.open(path, config.device)
+    differences = changed_settings(saved_settings(run.config), saved_settings(config))
+    if folder.begun:
+        scans = run.own_part(scans)
+        differences += _changed_data(run, scans, config)
+    if differences:
+        raise RetilidError(f"{path} holds a run with {'; '.join(differences)}. Choose another folder.")
+    if scans.labelling not in (None, run.data["labelling"]):
+        raise RetilidError(f"{path} holds a run with other labels. Use `retilid fit`, or choose another folder.")
+    return run if folder.begun else None
+
+
+def _changed_data(run: Run, scans: Scans, config: Config) -> list[str]:
+    differences = []
+    if run.data["fingerprint"] != scans.fingerprint:
+        differences.append(f"other data ({run.difference(scans)})")
+    if migrations.learnt_from_whole_pages(run.data, scans):
+        differences.append("whole viewer pages in place of their B-scans")
+    if run.data["weights"] and weights_digest(config) not in (None, run.data["weights"]):
+        differences.append(f"other weights than {config.weights} now holds")
+    return differences

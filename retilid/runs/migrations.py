@@ -1,0 +1,52 @@
+"""All that differs between the run folders of earlier releases and today's."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from retilid.data.scans import Scans
+from retilid.errors import RetilidError
+
+FORMAT = 4
+# Format 3 read files of these suffixes, and DICOM files with none or with a number.
+READ_BY_FORMAT_3 = re.compile(r"(\.(jpe?g|png|bmp|tiff?|dcm|dicom|vol|e2e|\d+)|(^|/)[^./]*)$", re.IGNORECASE)
+
+
+def upgraded_record(record: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The contents of a run's config.json, as today's format has them."""
+    saved = record["format"]
+    if saved > FORMAT:
+        raise RetilidError(f"{folder} has run format {saved}, newer than {FORMAT}. Upgrade RetiLID.")
+    if saved < 3:
+        raise RetilidError(f"{folder} has run format {saved}, which is too old. Train again in a new folder.")
+    if saved == 3:
+        return record | {"data": record["data"] | {"notes": [], "weights": None, "read_by_format": 3}}
+    return record
+
+
+def upgraded_split(table: pd.DataFrame) -> pd.DataFrame:
+    """Format 3 inferred no patients, and did not save volumes."""
+    if "inferred" in table:
+        return table
+    return table.assign(inferred="", volume=table["file"].where(table["slice"] != "", ""))
+
+
+def learnt_from_whole_pages(data: dict[str, Any], scans: Scans) -> bool:
+    return "read_by_format" in data and bool(scans.table["page"].any())
+
+
+def as_first_read(scans: Scans, data: dict[str, Any], split: pd.DataFrame) -> Scans:
+    """Without the files and frames that a run of format 3 passed over, where they are not in its `split`."""
+    if "read_by_format" not in data:
+        return scans
+    files = scans.table["file"]
+    new_kind = ~files.map(READ_BY_FORMAT_3.search).astype(bool) & ~files.isin(split["file"])
+    later_frame = files.isin(split["file"][split["slice"] == ""]) & files.duplicated()
+    unread = new_kind | later_frame
+    if not unread.any():
+        return scans
+    note = f"{unread.sum():,} scan(s) could not be read when this run was made. Only a new run can use them."
+    return replace(scans, table=scans.table[~unread].reset_index(drop=True), notes=(*scans.notes, note))
