@@ -13,6 +13,7 @@ _HOMES = {
     "Run": "runs",
     "fit": "runs.fit",
     "lid": "geometry.estimators",
+    "lid_by_layer": "geometry.layers",
     "load_scans": "data.scans",
     "preset": "config",
     "pretrain": "runs.pretrain",

@@ -161,3 +161,60 @@ def test_fisher_rao_is_the_absolute_log_ratio():
 def test_effective_rank_counts_equal_directions():
     assert effective_rank(np.concatenate([np.eye(9)[:4], -np.eye(9)[:4]]) + 7) == pytest.approx(4)
     assert effective_rank(np.ones((5, 3))) == 0
+
+
+def slow_mle(distances, k):
+    r = np.sort(distances)[:, :k]
+    return (k - 1) / np.log(r[:, -1:] / r).sum(1)
+
+
+@pytest.mark.parametrize("dimensions", [3, 30])
+def test_neighbours_can_come_from_a_reference(dimensions, monkeypatch):
+    monkeypatch.setattr(neighbours, "BLOCK_ELEMENTS", 1)  # several blocks
+    points, reference = np.split(np.random.default_rng(0).normal(size=(400, dimensions)) + 1e4, [300])
+    expected = slow_mle(cdist(points, reference), 20)
+    np.testing.assert_allclose(retilid.lid(points, 20, reference=reference), expected, rtol=1e-8)
+    one = retilid.lid(torch.tensor(points[:1]), 20, reference=reference)
+    torch.testing.assert_close(one, torch.tensor(expected[:1]))
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize("dimensions", [3, 30])
+def test_a_point_in_the_reference_is_not_its_own_neighbour(dimensions, metric):
+    points = np.random.default_rng(0).normal(size=(200, dimensions))
+    some = retilid.lid(points[:50], 20, reference=points, metric=metric)
+    np.testing.assert_allclose(some, retilid.lid(points, 20, metric=metric)[:50], rtol=1e-8)
+    with pytest.warns(UserWarning, match="^1 of 50 rows have an exact duplicate"):
+        twice = retilid.lid(points[:50], 20, reference=[*points, points[7]], metric=metric)
+    assert np.flatnonzero(np.isnan(twice)).tolist() == [7]
+
+
+def test_cosine_finds_the_dimension_of_the_directions():
+    lengths = np.random.default_rng(1).uniform(0.1, 10, (1500, 1))
+    points = manifolds.embed(manifolds.sphere(1500, 2), 12) * lengths
+    distances = np.sqrt(cdist(points, points, "cosine").clip(0)) + np.diag([np.inf] * 1500)
+    lids = retilid.lid(points, metric="cosine")
+    np.testing.assert_allclose(lids, slow_mle(distances, 32), rtol=1e-6)
+    assert np.median(lids) == pytest.approx(2, rel=0.05)
+
+
+def test_multiples_of_a_row_are_duplicates_under_cosine():
+    points = np.random.default_rng(0).normal(size=(60, 12)).astype(np.float32)
+    points[1] = 3.7 * points[0]
+    with pytest.warns(UserWarning, match="^2 of 60 rows have an exact duplicate"):
+        assert np.isnan(retilid.lid(points, 8, metric="cosine")[:2]).all()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"reference": np.eye(5)}, "points' 20 columns, not 5"),
+        ({"reference": np.eye(20)[:4]}, "one less than the 4 rows"),
+        ({"reference": np.full((9, 20), np.nan)}, "reference points hold NaN"),
+        ({"reference": np.zeros((9, 20)), "metric": "cosine"}, "9 of the reference points are all zeros"),
+        ({"metric": "cosin"}, "Did you mean 'cosine'"),
+    ],
+)
+def test_bad_references_and_metrics_are_refused(options, message):
+    with pytest.raises(retilid.RetilidError, match=message):
+        retilid.lid(np.eye(20), 4, **options)

@@ -1,5 +1,11 @@
 import pytest
 import torch
+from lightly.loss import NTXentLoss
+from lightly.models.modules import SimCLRProjectionHead
+from lightly.transforms import SimCLRTransform
+from PIL import Image
+from torch import nn
+from torch.utils.data import DataLoader
 
 from retilid import LIDRegularizer, RetilidError
 
@@ -87,3 +93,49 @@ def test_a_partner_can_be_left_out_of_the_neighbours():
     for row in (0, 13):
         without = torch.cat([batch[row, None], batch[[i for i in range(20) if i % 10 != row % 10]]])
         torch.testing.assert_close(regularizer.lids[row], slow_lids(without, [], 5)[0], rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("rows", "options"), [(1, {}), (8, {}), (2, {"skip_partner": True}), (1, {"queue_size": 4})]
+)
+def test_a_short_batch_counts_for_nothing_and_spoils_no_later_one(rows, options):
+    regularizer, short = LIDRegularizer(8, **options), features(rows, 1).requires_grad_()
+    regularizer(features(20))
+    value = regularizer(short)
+    value.backward()
+    assert value == 0 and not short.grad.any() and len(regularizer.lids) == 0
+    assert regularizer(features(20, 2)) > 0
+
+
+def test_one_row_takes_its_neighbours_from_the_queue():
+    regularizer = LIDRegularizer(8, "direct", queue_size=20)
+    regularizer(features(20))
+    expected = slow_lids(features(1, 1), [features(20)], 8)[0]
+    torch.testing.assert_close(regularizer(features(1, 1)), expected, rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("last_batch", [1, 2])
+def test_the_term_joins_lightlys_simclr_loop(last_batch):
+    """The steps of lightly's SimCLR example, with a small backbone, and a loader that drops nothing."""
+
+    def train(beta):
+        torch.manual_seed(0)
+        transform = SimCLRTransform(input_size=16, gaussian_blur=0.0)
+        pictures = torch.randint(256, (24 + last_batch, 16, 16, 3), dtype=torch.uint8).numpy()
+        loader = DataLoader([transform(Image.fromarray(x)) for x in pictures], batch_size=12, shuffle=True)
+        backbone = nn.Sequential(nn.Conv2d(3, 16, 3, 2), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+        head, criterion, regularizer = SimCLRProjectionHead(16, 16, 8), NTXentLoss(), LIDRegularizer(k=8)
+        optimizer = torch.optim.SGD([*backbone.parameters(), *head.parameters()], lr=0.06)
+        for _ in range(2):
+            for views in loader:
+                y = backbone(torch.cat(views))
+                term = regularizer(y)
+                (criterion(*head(y).chunk(2)) - beta * term).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                expected = FORMS["rms"](slow_lids(y, [], 8)).item() if len(y) == 24 else 0
+                assert term.item() == pytest.approx(expected, rel=1e-3)
+        return backbone[0].weight
+
+    without, with_term = train(beta=0), train(beta=0.1)
+    assert with_term.isfinite().all() and not torch.allclose(with_term, without)

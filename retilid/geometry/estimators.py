@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from retilid.errors import RetilidError, check_choice
-from retilid.geometry.neighbours import exact_distances
+from retilid.geometry.neighbours import exact_distances, reference_distances
 
 
 def mle(r: Tensor) -> Tensor:
@@ -45,29 +45,69 @@ def count_near_twins(r: Tensor) -> int:
 
 
 ESTIMATORS: dict[str, Any] = {"mle": mle, "moments": moments}
+METRICS = ("euclidean", "cosine")
+SAME_DIRECTION = 2**-23  # rounding to float32 can turn two multiples of one row this far apart
 
 
-def lid(points: Any, k: int = 32, method: str = "mle") -> Any:
-    """The LID around each row, from its k nearest others: (n, d) -> (n,).
-
-    An array gives an array and a tensor gives a tensor, without gradient. `method` is "mle" (Eq. 2) or
-    "moments" (Eq. 4). A row with an exact duplicate has no LID: it gets NaN, and a warning counts them.
-    Near copies make the estimates far too low, and get a warning too.
-    A row whose k neighbours are all equally far gets infinity.
-    """
+def check_options(k: int, rows: int, method: str, metric: str) -> None:
+    """`rows` is how many points the neighbours come from."""
     check_choice("method", method, ESTIMATORS)
+    check_choice("metric", metric, METRICS)
+    if not isinstance(k, int | np.integer) or not 2 <= k < rows:
+        raise RetilidError(f"k must be a whole number from 2 to one less than the {rows} rows, not {k}.")
+
+
+def _as_float64(name: str, points: Any, metric: str) -> Tensor:
+    """Checked rows (n, d). For the cosine metric they have length 1."""
     if isinstance(points, Tensor):
         x = points.detach().to(points.device if points.is_cuda else "cpu").double()  # MPS has no float64
     else:
         x = torch.from_numpy(np.array(points, dtype=np.float64, order="C"))
     if x.ndim != 2 or x.shape[1] == 0:
-        raise RetilidError(f"points must have shape (rows, dimensions), not {tuple(x.shape)}.")
-    if not isinstance(k, int | np.integer) or not 2 <= k < len(x):
-        raise RetilidError(f"k must be a whole number from 2 to one less than the {len(x)} rows, not {k}.")
+        raise RetilidError(f"{name} must have shape (rows, dimensions), not {tuple(x.shape)}.")
     if not x.isfinite().all():
-        raise RetilidError("points hold NaN or infinity. Remove those rows first.")
+        raise RetilidError(f"{name} hold NaN or infinity. Remove those rows first.")
+    if metric != "cosine":
+        return x
+    lengths = torch.linalg.vector_norm(x, dim=1, keepdim=True)
+    if count := int((lengths == 0).sum()):
+        raise RetilidError(
+            f"{count} of the {name} are all zeros, and have no cosine. Remove those rows first."
+        )
+    return x / lengths
 
-    r = exact_distances(x, k)
+
+def _neighbour_distances(x: Tensor, reference: Tensor | None, k: int, rounding: float) -> Tensor:
+    """Sorted, (n, k), with 0 for any distance that is no more than `rounding`."""
+    r = exact_distances(x, k) if reference is None else reference_distances(x, reference, k + 1)
+    r = r.masked_fill(r <= rounding, 0)
+    if reference is None:
+        return r
+    return torch.where(r[:, :1] == 0, r[:, 1:], r[:, :-1])  # a first exact match is the point itself
+
+
+def lid(
+    points: Any, k: int = 32, method: str = "mle", reference: Any = None, metric: str = "euclidean"
+) -> Any:
+    """The LID around each row, from its k nearest others: (n, d) -> (n,).
+
+    An array gives an array and a tensor gives a tensor, without gradient. `method` is "mle" (Eq. 2) or
+    "moments" (Eq. 4). With `reference` (m, d), the neighbours are its rows; a point that is among them is
+    not its own neighbour. `metric="cosine"` measures between the rows scaled to length 1, which is
+    sqrt(2 - 2 cos): 1 - cos itself grows as a distance squared, and would halve every LID.
+
+    A row with an exact duplicate has no LID: it gets NaN, and a warning counts them.
+    Near copies make the estimates far too low, and get a warning too.
+    A row whose k neighbours are all equally far gets infinity.
+    """
+    x, pool = _as_float64("points", points, metric), None
+    if reference is not None:
+        pool = _as_float64("reference points", reference, metric).to(x.device)
+        if pool.shape[1] != x.shape[1]:
+            raise RetilidError(f"reference must have the points' {x.shape[1]} columns, not {pool.shape[1]}.")
+    check_options(k, len(x if pool is None else pool), method, metric)
+
+    r = _neighbour_distances(x, pool, k, SAME_DIRECTION if metric == "cosine" else 0)
     duplicated = r[:, 0] == 0
     if count := int(duplicated.sum()):
         warnings.warn(f"{count} of {len(x)} rows have an exact duplicate; their LID is NaN.", stacklevel=2)

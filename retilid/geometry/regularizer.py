@@ -17,7 +17,9 @@ class LIDRegularizer(nn.Module):
 
     `form` is "rms" (Eq. 6: root mean square of |ln LID|), "mean_abs" (their mean) or "direct" (mean LID).
     Neighbours come from the batch and from a queue of the last `queue_size` rows seen in training mode,
-    and carry no gradient. R is 0 until the two can supply k. `lids` holds the last call's estimates.
+    and carry no gradient. R is 0 when the two cannot supply k: while the queue fills, or for a short
+    last batch. A k too large for the first batch and a full queue is refused, as R would always be 0.
+    `lids` holds the last call's estimates.
 
     `normalize` scales the rows to unit length first. `skip_partner` takes the rows as two views of n / 2
     images, one view after the other, and keeps a row's partner out of its neighbours.
@@ -40,14 +42,16 @@ class LIDRegularizer(nn.Module):
         self.normalize, self.skip_partner = normalize, skip_partner
         self.queue = torch.empty(0)
         self.lids = torch.empty(0)
+        self.k_has_fitted = False
 
     def forward(self, features: Tensor) -> Tensor:
         if features.ndim != 2:
             raise RetilidError(f"features must have shape (rows, dimensions), not {tuple(features.shape)}.")
         if self.skip_partner and len(features) % 2:
             raise RetilidError(f"skip_partner needs two views of each image, not {len(features)} rows.")
-        others = len(features) - 1 - self.skip_partner
-        if self.k > others + self.queue_size:
+        others = len(features) - (2 if self.skip_partner else 1)
+        self.k_has_fitted |= self.k <= others + self.queue_size
+        if not self.k_has_fitted:
             raise RetilidError(
                 f"k={self.k} does not fit {len(features)} rows and queue_size={self.queue_size}. "
                 "Lower k or raise queue_size."
@@ -55,13 +59,14 @@ class LIDRegularizer(nn.Module):
         y = features.to(torch.promote_types(features.dtype, torch.float32))
         y = nn.functional.normalize(y) if self.normalize else y
         queue = self.queue.to(y)
-        r = training_distances(y, self.k, queue, self.skip_partner) if self.k <= others + len(queue) else None
+        enough = self.k <= others + len(queue)
+        r = training_distances(y, self.k, queue, self.skip_partner) if enough else None
         if self.training and self.queue_size:
             rows = torch.cat([y.detach(), queue])[: self.queue_size]
             self.queue = queue.copy_(rows) if len(queue) == len(rows) else rows  # in place, for CUDA graphs
         if r is None:
             self.lids = y.new_empty(0)
-            return y.abs().sum() * 0
+            return y.abs().sum() * 0  # a zero that `backward` accepts
 
         lids = moments(r, floor=1e-6 * r[:, -1].detach() + 1e-12)  # a collapsed batch reads as LID 1
         self.lids = lids.detach()

@@ -18,7 +18,7 @@ CANCELS = 1e-6  # a squared distance below this share of the squared norm is not
 POOLS = ThreadpoolController()
 
 
-def _smallest(ranks: np.ndarray, count: int) -> np.ndarray:
+def _smallest_columns(ranks: np.ndarray, count: int) -> np.ndarray:
     """The columns of each row's `count` smallest values, given (rows, layers, stacks). The largest is last.
 
     Those values lie in the `count` stacks with the smallest minima, and minima are far quicker than sorting.
@@ -34,9 +34,8 @@ def _products(points: np.ndarray, rows: np.ndarray, others: np.ndarray) -> np.nd
     """The dot product of each of these rows with its own `others`, a few rows at a time."""
     step = max(CACHED_ELEMENTS // (others.shape[1] * points.shape[1]), 1)
     parts = (slice(at, at + step) for at in range(0, len(rows), step))
-    return np.concatenate([points.take(others[part], 0) @ points[rows[part], :, None] for part in parts])[
-        ..., 0
-    ]
+    products = [points.take(others[part], 0) @ points[rows[part], :, None] for part in parts]
+    return np.concatenate(products).squeeze(2)
 
 
 def shortlisted_distances(points: np.ndarray, k: int, threads: int) -> tuple[np.ndarray, np.ndarray]:
@@ -53,13 +52,13 @@ def shortlisted_distances(points: np.ndarray, k: int, threads: int) -> tuple[np.
     pool[:n, d], pool[n:, d] = norms / scale / 2, 1e30
     distances, sure = np.empty((n, k)), np.empty(n, bool)
 
-    def work(start: int) -> None:
+    def fill_block(start: int) -> None:
         own = np.arange(start, min(start + rows, n))
         queries = -pool[own]
         queries[:, d] = 1
         ranks = queries @ pool.T  # (|x - y|^2 - |x|^2) / 2, over the scale
         ranks[own - start, own] = np.inf  # self goes by index, so a duplicate still counts
-        nearest = _smallest(ranks.reshape(len(own), layers, -1), count)
+        nearest = _smallest_columns(ranks.reshape(len(own), layers, -1), count)
 
         squared = norms[own, None] + norms[nearest] - 2 * _products(centred, own, nearest)
         squared = np.sort(squared)[:, :k].clip(0)
@@ -74,5 +73,5 @@ def shortlisted_distances(points: np.ndarray, k: int, threads: int) -> tuple[np.
 
     rows = max(BLOCK_ELEMENTS // n, 256)
     with POOLS.limit(limits=1, user_api="blas"), ThreadPoolExecutor(threads) as workers:
-        list(workers.map(work, range(0, n, rows)))
+        list(workers.map(fill_block, range(0, n, rows)))
     return distances, sure
