@@ -271,7 +271,8 @@ def study(
     changes = ({} if data or name else BRIEF) | _changes(settings)
     method, seed = changes.pop("method", "simclr"), changes.pop("seed", None)
     base = preset(name or "study", **changes)
-    if "methods" in (tables := tables_of(what, base)) and method != "simclr":
+    tables = tables_of(what, base)
+    if "methods" in tables and method != "simclr":
         raise RetilidError(f"The {what} study runs every method. Leave out --set method={method}.")
     chosen = [typed("seed", part.strip(), int) for part in (seeds or seed or "").split(",") if part]
 

@@ -33,7 +33,8 @@ def test_the_scan_is_found_where_it_was_pasted(scans, side, size, paper):
 
 def test_clean_scans_and_photographs_stay_whole(scans):
     pictures = [*map(scans.read, range(len(scans))), grey(Image.fromarray(fundus()))]
-    pictures += [np.pad(pictures[0], 40), np.pad(pictures[1], 40, constant_values=255)]
+    pictures += [np.pad(pictures[0], 40), np.pad(pictures[1], ((0, 0), (80, 80)), constant_values=255)]
+    pictures += [np.ascontiguousarray(picture.T) for picture in pictures[:10]]
     assert not scans.table["page"].any()
     assert all(bscan(picture).shape == picture.shape for picture in pictures)
 

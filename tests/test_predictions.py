@@ -104,7 +104,9 @@ def test_every_flag_and_the_summary_that_counts_them(scans, quick, tmp_path):
     assert table["prediction"].ne("").sum() == 8
     counts, problem, _ = summary.predicted(run, table, "scan")
     assert re.fullmatch(
-        r"9 scan\(s\): 1 \w+; 8 flagged \(2 blank, 4 not_bscan, 1 unfamiliar, 1 unreadable\)\.", counts
+        r"9 scan\(s\): 1 \w+; 8 flagged \(2 blank, 4 not_bscan, 1 unfamiliar, 1 unreadable\), "
+        r"and not counted in any class\.",
+        counts,
     )
     assert "unreadable-0.png" in problem
 

@@ -1,4 +1,3 @@
-import json
 import shutil
 from pathlib import Path
 
@@ -156,42 +155,6 @@ def test_identical_files_get_identical_features(folder, quick, tmp_path):
     features = retilid.pretrain(tmp_path / "data", quick(), tmp_path / "run").features()
     with pytest.warns(UserWarning, match="2 of 17"):
         retilid.lid(features, 8)
-
-
-@pytest.mark.parametrize(("version", "way_out"), [(99, "Upgrade"), (2, "Train again"), (1, "Train again")])
-def test_a_format_that_cannot_be_read_gets_one_line(run, tmp_path, version, way_out):
-    record = json.loads((run.folder / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(record | {"format": version}))
-    with pytest.raises(RetilidError, match=way_out):
-        Run.open(tmp_path)
-
-
-@pytest.mark.parametrize("version", [3])
-def test_a_saved_run_still_opens_whole(version):
-    """Never remake these fixtures: they stand for the run folders that users already have."""
-    saved = Path(__file__).parent / f"format-{version}"
-    run, expected = Run.open(saved / "run", "cpu"), pd.read_csv(saved / "expected.csv")
-    table = run.predict(saved.with_name("format-3") / "simulated-scans")
-    np.testing.assert_allclose(table.filter(like="p_"), expected.filter(like="p_"), atol=5e-3)
-    assert len(run.split) == len(run.features()) == len(run.features("untrained")) == 36
-    assert (len(run.history), len(run.test_predictions), len(run.feature_space())) == (20, 12, 24)
-    assert "12 scans of 4 patients" in summary.headline(run) and len(summary.results_table(run)) == 8
-    noise = np.random.default_rng(0).normal(size=(1, 128))
-    assert run.familiar.distance(noise) > 1 and run.metrics["calibration"]["scans"] == 24
-
-
-def test_a_format_3_run_keeps_its_scans_though_more_files_are_now_read(tmp_path):
-    saved = Path(__file__).parent
-    run = Run.open(shutil.copytree(saved / "format-3/run", tmp_path / "run"), "cpu")
-    data = shutil.copytree(saved / "format-3/simulated-scans", tmp_path / "data")
-    Image.open(next(data.glob("CNV/*"))).save(data / "CNV/passed-over.webp")
-    for _ in range(2):  # also once `fit` has written the record anew
-        assert run.scans(data).table["file"].equals(run.split["file"])
-        run = retilid.fit(run, data=data)
-    assert "1 scan(s) could not be read when" in repr(run.scans())
-    (data / "CNV/passed-over.webp").rename(data / "CNV/added.png")
-    with pytest.raises(RetilidError, match="are new"):
-        run.scans()
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path):

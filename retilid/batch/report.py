@@ -50,7 +50,8 @@ def _render(cell: Any) -> Iterator[str]:
 
 def _estimate(run: Run) -> dict[str, str] | None:
     """What stands in for notebook 04 when there is no test set."""
-    if run.metrics["accuracy"] is not None or not (scores := run.metrics.get("cross_validation")):
+    scores = run.metrics.get("cross_validation")
+    if run.metrics["accuracy"] is not None or not scores:
         return None
     name = run.data["name"]
     confusion = views.confusion(scores["confusion"], run.classes, f"{name}: held-out scans by class")

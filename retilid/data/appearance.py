@@ -16,11 +16,9 @@ LEAST_WRAP, LEAST_SHADOWS = 0.7, 10
 
 def screen(scan: np.ndarray) -> str:
     """The flag "blank", "not_bscan", "upside_down" or "circular"; or "" for an ordinary B-scan."""
-    stretch = min(max(math.sqrt(scan.shape[1] / scan.shape[0]), 0.25), 4)
-    small = resize(scan, (round(SIDE / stretch), round(SIDE * stretch))).astype(np.float32)
-    if np.ptp(small) <= 2:
+    if np.ptp(_thumbnail(scan)) <= 2:
         return "blank"
-    if _bscan_score(small) < LEAST_BSCAN_SCORE:
+    if not is_layered(scan):
         return "not_bscan"
     profiles = remove_wedges(resize(scan, PROFILE_SHAPE)).astype(np.float32)
     if _upside_down_vote(profiles) >= LEAST_VOTE:
@@ -30,14 +28,20 @@ def screen(scan: np.ndarray) -> str:
     return ""
 
 
-def _bscan_score(small: np.ndarray) -> float:
+def _thumbnail(scan: np.ndarray) -> np.ndarray:
+    stretch = min(max(math.sqrt(scan.shape[1] / scan.shape[0]), 0.25), 4)
+    return resize(scan, (round(SIDE / stretch), round(SIDE * stretch))).astype(np.float32)
+
+
+def is_layered(scan: np.ndarray) -> bool:
     """A B-scan has layers, so it bends more from top to bottom than from side to side, and most of its
     columns are partly dark. A fundus photograph has no such direction and is lit throughout.
     """
+    small = _thumbnail(scan)
     down, across = (np.abs(np.diff(small, 2, axis)).mean() for axis in (0, 1))
     columns = np.sort(small, 0)
     darkness = np.sort(1 - columns[len(columns) * 3 // 10] / (columns[-1] + 1))[columns.shape[1] // 2]
-    return float(down / (down + across + 1e-6) + darkness / 4)
+    return bool(down / (down + across + 1e-6) + darkness / 4 >= LEAST_BSCAN_SCORE)
 
 
 def _upside_down_vote(profiles: np.ndarray) -> float:

@@ -56,13 +56,15 @@ def notes_on(files: list[str], table: pd.DataFrame) -> list[str]:
     lines = []
     if empty := sorted(set(files) - set(table["file"])):
         lines.append(f"Passed over {len(empty):,} DICOM file(s) without an image: {some(empty)}.")
-    if len(pages := table["file"][table["page"]]):
+    pages = table["file"][table["page"]]
+    if len(pages):
         lines.append(
             f"{len(pages):,} picture(s) are a viewer's pages, such as {pages.iloc[0]}. "
             "The largest B-scan in each is used alone."
         )
     for flag, look in {"upside_down": "upside down", "circular": "like circles round the optic disc"}.items():
-        if len(odd := table["file"][table["flag"] == flag]):
+        odd = table["file"][table["flag"] == flag]
+        if len(odd):
             lines.append(f"{len(odd):,} scan(s) look {look}: {some(odd.unique().tolist(), 3)}.")
     return lines
 

@@ -30,20 +30,21 @@ def _prepare(scan: np.ndarray, config: Config) -> np.ndarray:
     return retina.prepare(scan, stored_shape(config), config.flatten)[0]
 
 
-def _prepare_file(path: Path, config: Config) -> list[np.ndarray]:
-    return [_prepare(bscan(scan.pixels), config) for scan in read_slices(path)]
+def _prepare_file(path: Path, config: Config, has_pages: bool) -> list[np.ndarray]:
+    return [_prepare(bscan(scan.pixels) if has_pages else scan.pixels, config) for scan in read_slices(path)]
 
 
 def cached_images(
-    folder: Path, files: pd.Series, fingerprint: str, cache: Path, config: Config
+    folder: Path, table: pd.DataFrame, fingerprint: str, cache: Path, config: Config
 ) -> np.ndarray:
     """The prepared scans as a read-only, memory-mapped (n, height, width) uint8 array."""
-    shape = stored_shape(config)
+    shape, files = stored_shape(config), table["file"]
+    prepare = partial(_prepare_file, config=config, has_pages=table["page"].any())
 
     def make(target: Path) -> None:
         counts = files.value_counts(sort=False)
         paths = [folder / str(file) for file in counts.index]
-        parts = each_file(partial(_prepare_file, config=config), paths, "Preparing scans")
+        parts = each_file(prepare, paths, "Preparing scans")
         images = (image for part, count in zip(parts, counts, strict=True) for image in part[:count])
         save_rows(images, (len(files), *shape), np.uint8, target)
 

@@ -32,7 +32,8 @@ class Finder:
         self.rows: dict[tuple[str, ...], list[int]] = defaultdict(list)  # of each file and folder
         self.files = set()
         for row, file in enumerate(files):
-            self.files.add(parts := tuple(file.split("/")))
+            parts = tuple(file.split("/"))
+            self.files.add(parts)
             for depth in range(len(parts)):
                 self.rows[parts[: depth + 1]].append(row)
         self.endings: dict[tuple[str, ...], list[tuple[str, ...]]] = defaultdict(list)
@@ -73,7 +74,8 @@ def _scans_of(row: dict[str, str], finder: Finder, slices: list[str]) -> tuple[i
         check_choice("split", row["split"].lower(), SPLITS)
     if row["slice"]:
         wanted = re.sub(r"^0+(?=\d)|[.,]0+$", "", row["slice"])
-        if not (chosen := [scan for scan in scans if (slices[scan] or "0") == wanted]):
+        chosen = [scan for scan in scans if (slices[scan] or "0") == wanted]
+        if not chosen:
             last = slices[scans[-1]] or 0
             raise RetilidError(f"{row['file']!r} has no slice {row['slice']}; they run from 0 to {last}")
         scans = chosen
@@ -129,7 +131,8 @@ def apply_labels(
                     f"{row['label']!r} is several labels, and {ONE_LABEL}; keep the main one, "
                     "or make them one class by joining them with _"
                 )
-            if len(parts := _parts(row["file"])) > files[scans[0]].count("/") + 1:
+            parts = _parts(row["file"])
+            if len(parts) > files[scans[0]].count("/") + 1:
                 written, earlier = outside.setdefault(scans, (folded("/".join(parts)), number))
                 if written != folded("/".join(parts)):
                     raise RetilidError(f"{row['file']!r} and row {earlier} differ, yet match the same scan")
@@ -143,7 +146,7 @@ def apply_labels(
         except RetilidError as error:
             faults.append(f"Row {number}: {str(error).rstrip('.')}.".replace("?.", "?"))
     if faults:
-        more = f" And {len(faults) - MOST_NAMED:,} more." * (len(faults) > MOST_NAMED)
+        more = f" And {len(faults) - MOST_NAMED:,} more." if len(faults) > MOST_NAMED else ""
         named = " and ".join(map(str, paths))
         raise RetilidError(
             f"Correct {len(faults):,} row(s) of {named}. {' '.join(faults[:MOST_NAMED])}{more}"

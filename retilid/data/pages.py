@@ -10,10 +10,13 @@ import numpy as np
 from PIL import Image
 from scipy import ndimage
 
+from retilid.data.appearance import is_layered
+
 SEARCH_SIDE = 240  # a page is searched with between this many and twice as many pixels on its shorter side
 PLAIN = 4  # grey levels by which JPEG ruffles a plain background
 LEAST_SEAM = 8  # grey levels, on average along the line where two pictures meet
 LEAST_DARKNESS = 0.55  # of a B-scan; see `_darkness`
+SURELY_PANEL = 0.33  # darkness; infrared pictures have about 0.25
 LEAST_LETTERS = 6
 
 
@@ -43,11 +46,14 @@ def _plain_rows(picture: np.ndarray) -> np.ndarray:
 def _largest_picture(page: np.ndarray, box: Box) -> Box:
     """The largest part of the box that no plain row or column divides."""
     for _ in range(2):  # a frame at the sides hides plain rows until it is gone
+        before = box
         for axis in (0, 1):
             part = page[box].T if axis else page[box]
             if runs := _runs(~_plain_rows(part)):
                 span = slice(box[axis].start + runs[0].start, box[axis].start + runs[0].stop)
                 box = Box(box.rows, span) if axis else Box(span, box.columns)
+        if box.columns == before.columns:
+            break
     return box
 
 
@@ -83,7 +89,13 @@ def _is_panel(page: np.ndarray, box: Box, narrowest: float) -> bool:
     """Lit throughout. So is a strip of noisy vitreous, but that is long for its height."""
     picture = page[_largest_picture(page, box)]
     shaped = min(picture.shape) >= max(narrowest * max(picture.shape), 0.15 * min(page.shape))
-    return shaped and np.median(picture) > 30 and _darkness(picture) < LEAST_DARKNESS
+    if not shaped or not 30 < np.median(picture) < 245:
+        return False
+    darkness, square = _darkness(picture), min(picture.shape) > 0.9 * max(picture.shape)
+    if darkness < SURELY_PANEL:
+        return True
+    # Part of a pale B-scan is as well lit as a dim panel, and a panel's scan lines can look like layers.
+    return darkness < LEAST_DARKNESS and (square or not is_layered(picture))
 
 
 def _beside_panel(page: np.ndarray, seams: list[int]) -> list[Box]:
@@ -135,14 +147,16 @@ def find_bscan(picture: np.ndarray) -> Box:
     step = max(min(picture.shape) // SEARCH_SIDE, 1)
     page = np.asarray(Image.fromarray(picture).reduce(step), np.float32)
     seams, blocks = _seams(page), _runs(~_plain_rows(page))
-    if not seams and len(blocks) <= 1 and len(page) <= page.shape[1]:  # most scans, and quickly
-        return Box.around(picture)
-    strips = _under_panel(page) or _beside_panel(page, seams)
-    found = [_largest_picture(page, strip) for strip in strips or [Box.around(page)]]
-    rows, columns = max(found, key=lambda box: page[box].size)
-    lines = [line for line in blocks if line.stop <= rows.start or line.start >= rows.stop]
-    lettered = any(_has_lettering(page[line]) for line in lines)
-    if not strips and not (lettered and _is_bscan(page, Box(rows, columns))):
+    # A panel above or below makes the page tall, or else is narrower than it and leaves a seam.
+    stacked = _under_panel(page) if seams or len(page) > page.shape[1] else []
+    strips = stacked or _beside_panel(page, seams)
+    if strips:
+        rows, columns = max(
+            (_largest_picture(page, strip) for strip in strips), key=lambda box: page[box].size
+        )
+    elif any(_has_lettering(page[line]) for line in blocks[1:]) and _is_bscan(page, Box.around(page)):
+        rows, columns = _largest_picture(page, Box.around(page))
+    else:
         return Box.around(picture)
 
     # Black rows above and below may be the scan's own vitreous and sclera, but not beyond a white wedge.
@@ -151,7 +165,8 @@ def find_bscan(picture: np.ndarray) -> Box:
     own[rows.stop :] &= np.mean(page[rows, columns][-3:] >= 240) < 0.02
     own[rows] = True
     rows = next(run for run in _runs(own) if run.start <= rows.start < run.stop)
-    return Box(_enlarged(rows, step, len(picture)), _enlarged(columns, step, picture.shape[1]))
+    box = Box(_enlarged(rows, step, len(picture)), _enlarged(columns, step, picture.shape[1]))
+    return box if is_layered(picture[box]) else Box.around(picture)
 
 
 def _enlarged(span: slice, step: int, length: int) -> slice:

@@ -104,7 +104,7 @@ class Scans:
     def images(self, config: Config) -> np.ndarray:
         """The prepared scans, (n, height, width) uint8 in the table's order, from the cache."""
         check_readable(self.table)
-        return cached_images(self.folder, self.table["file"], self.fingerprint, self.cache, config)
+        return cached_images(self.folder, self.table, self.fingerprint, self.cache, config)
 
 
 def _locate(data: str | Path | None) -> tuple[str, str | None, Path]:
@@ -114,7 +114,8 @@ def _locate(data: str | Path | None) -> tuple[str, str | None, Path]:
     path = Path(data).expanduser().resolve()
     if not path.exists() and str(data) in public.DOWNLOADS:
         return str(data), str(data), public.public_folder(str(data))
-    if path.is_dir() and len(inside := list(path.glob("[!.]*"))) == 1 and inside[0].suffix == ".npz":
+    inside = list(path.glob("[!.]*"))
+    if len(inside) == 1 and inside[0].suffix == ".npz":
         path = inside[0]
     if path.is_file() and path.suffix.lower() == ".npz":
         return path.stem, str(path), public.octmnist_folder(path)

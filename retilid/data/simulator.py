@@ -149,7 +149,8 @@ class _Section:
         mask |= (tops[RPE] < DEPTH) & (tops[RPE + 1] > DEPTH) & (self.fluid > 1.5)
         for at, half_width, half_height, layer in self.cysts:
             middle = np.interp(at, X, (tops[layer] + tops[layer + 1]) / 2)
-            mask |= (cyst := ((X - at) / half_width) ** 2 + ((DEPTH - middle) / half_height) ** 2 < 1)
+            cyst = ((X - at) / half_width) ** 2 + ((DEPTH - middle) / half_height) ** 2 < 1
+            mask |= cyst
             light[cyst] = 0.04
 
         shade = 0.012 * self.deposit * _below(self.bruch)
