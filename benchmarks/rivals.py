@@ -20,9 +20,9 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from torchvision.transforms import v2
 
+from retilid.architectures import IMAGENET_TAGS
 from retilid.config import Config
 from retilid.devices import has_bfloat16, pick_device
-from retilid.recipes import IMAGENET_TAGS
 
 SIDE = 144
 DEVICE = pick_device()

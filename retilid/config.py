@@ -7,21 +7,11 @@ from numbers import Integral, Real
 from os import PathLike
 from typing import Any, Literal, get_args
 
+from retilid.architectures import BUILT_IN, IMAGENET_TAGS, check_fit, full_name
 from retilid.errors import RetilidError, check_choice
-from retilid.recipes import IMAGENET_TAGS, VITS, method_entry, recipe
+from retilid.recipes import encoder_recipe, method_entry, recipe, start_of
 
 Form = Literal["rms", "mean_abs", "direct"]
-EncoderName = Literal[
-    "tiny",
-    "regnety_002",
-    "resnet18",
-    "resnet50",
-    "seresnet50",
-    "vit_micro",
-    "vit_tiny",
-    "vit_small",
-    "vit_base",
-]
 PAPER_SEEDS = (1228, 1328, 1428)
 
 
@@ -38,7 +28,7 @@ class Config:
     drop_leaks: bool = True
     # Model
     method: str = "simclr"
-    encoder: EncoderName = "regnety_002"
+    encoder: str = "regnety_002"
     weights: str = "imagenet"
     projector_width: int = 512
     temperature: float = 0.25
@@ -81,7 +71,17 @@ class Config:
             for name in names.split():
                 if not allowed(value := getattr(self, name)):
                     raise RetilidError(f"{name} must be {expected}, not {value}.")
-        entry = method_entry(self.method)
+        object.__setattr__(self, "encoder", full_name(self.encoder))
+        self._check_neighbours()
+        if self.encoder in BUILT_IN:  # timm takes seconds to load, so its networks are checked on use
+            check_fit(self.encoder, self.height, self.width, self.patch_method)
+            if self.encoder not in IMAGENET_TAGS and self.weights != "random":
+                raise RetilidError(
+                    f"The {self.encoder} encoder always starts at random. Set weights=random, or set encoder "
+                    "to a timm name such as vit_small_patch16_224."
+                )
+
+    def _check_neighbours(self) -> None:
         if self.lid_skip_partner and self.views == 1:
             raise RetilidError(f"{self.method} has one view, and no partner. Set lid_skip_partner=false.")
         available = self.views * self.batch_size - 1 - self.lid_skip_partner + self.queue_size
@@ -91,14 +91,11 @@ class Config:
                 f"batch_size={self.batch_size} and queue_size={self.queue_size} give {available} neighbours. "
                 "Lower k or raise one of them."
             )
-        if entry.vit and self.encoder not in VITS:
-            raise RetilidError(f"{self.method} works on patches. Set encoder to a ViT, such as vit_tiny.")
-        if self.encoder in VITS and math.gcd(self.height, self.width) % (side := VITS[self.encoder][0]):
-            raise RetilidError(
-                f"{self.encoder} has patches of {side}. Make height and width multiples of it."
-            )
-        if self.encoder not in IMAGENET_TAGS and self.weights != "random":
-            raise RetilidError(f"The {self.encoder} encoder always starts at random. Set weights=random.")
+
+    @property
+    def patch_method(self) -> str | None:
+        """The method, if it works on a ViT's patches."""
+        return self.method if method_entry(self.method).vit else None
 
     @property
     def views(self) -> int:
@@ -116,9 +113,9 @@ SETTINGS: dict[str, Any] = {field.name: field.type for field in fields(Config)}
 _RANGES: list[tuple[str, Any, str]] = [
     ("height width", lambda x: 32 <= x <= 2048, "from 32 to 2048"),
     ("k batch_size projector_width", lambda x: x >= 2, "2 or more"),
-    ("epochs finetune_epochs linear_epochs", lambda x: x >= 1, "1 or more"),
+    ("finetune_epochs linear_epochs", lambda x: x >= 1, "1 or more"),
     ("temperature base_lr finetune_lr", lambda x: x > 0, "above 0"),
-    ("beta queue_size lid_delay weight_decay finetune_steps", lambda x: x >= 0, "0 or more"),
+    ("epochs beta queue_size lid_delay weight_decay finetune_steps", lambda x: x >= 0, "0 or more"),
     ("centre_crop crop_scale", lambda x: 0 < x <= 1, "above 0 and at most 1"),
     ("warmup test_share", lambda x: 0 <= x < 1, "at least 0 and below 1"),
     ("seed", lambda x: 0 <= x < 2**32, "from 0 to 4294967295"),
@@ -194,6 +191,16 @@ _DEMO = Config(
 PRESETS = {
     "demo": _DEMO,
     "fast": Config(),
+    "large": Config(
+        height=196,
+        width=448,
+        encoder="vit_base_patch14_dinov2.lvd142m",
+        weights="pretrained",
+        k=32,
+        batch_size=64,
+        base_lr=2e-4,
+        finetune_lr=5e-5,
+    ),
     "study": replace(_DEMO, epochs=12, k=32, beta=0.005, queue_size=256, classifier="probe"),
     "paper-tmi": _paper(k=32, beta=0.005, rate=1),
     "paper-boe": _paper(k=128, beta=0.01, rate=0.5),
@@ -202,11 +209,22 @@ PRESETS = {
 
 
 def adapt(config: Config, /, **settings: Any) -> Config:
-    """Settings made for SimCLR, with some changed. A method brings its recipe, which the others overrule."""
-    for setting in settings:
-        check_choice("setting", setting, SETTINGS)
-    method = settings.get("method", "simclr")
-    return replace(config, **recipe(method, asdict(config)) | settings)
+    """Settings made for SimCLR, with some changed.
+
+    A method and an encoder each bring a recipe, which the other `settings` overrule.
+    """
+    for name, value in settings.items():
+        check_choice("setting", name, SETTINGS)
+        settings[name] = typed(name, value, SETTINGS[name])
+    values = asdict(config)
+    if "encoder" in settings:
+        values |= start_of(settings["encoder"], config.weights)
+        settings["encoder"] = values["encoder"]
+    values |= recipe(settings.get("method", "simclr"), values)
+    values |= encoder_recipe(asdict(config), values | settings)
+    adapted = Config(**values | settings)
+    check_fit(adapted.encoder, adapted.height, adapted.width, adapted.patch_method)
+    return adapted
 
 
 def preset(name: str, /, **settings: Any) -> Config:

@@ -1,9 +1,10 @@
-"""The table of self-supervised methods, and what each needs changed in a preset. It loads no torch."""
+"""The table of self-supervised methods, and what a method or an encoder needs changed in a preset."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from retilid.architectures import BUILT_IN, architecture, full_name, nearest_size, rate_factor
 from retilid.errors import RetilidError, check_choice
 
 
@@ -26,18 +27,6 @@ METHODS = {
     "aim": Entry("aim:AIM", views=1, rate=1 / 3, adamw=True, vit="aimv2_large_patch14_224"),
 }
 
-VITS = {  # patch side, width, depth, heads
-    "vit_micro": (8, 96, 4, 3),
-    "vit_tiny": (16, 192, 12, 3),
-    "vit_small": (16, 384, 12, 6),
-    "vit_base": (16, 768, 12, 12),
-}
-IMAGENET_TAGS = {
-    "regnety_002": "pycls_in1k",
-    "resnet18": "tv_in1k",
-    "resnet50": "tv_in1k",
-    "seresnet50": "a1_in1k",
-}
 VIT_FOR = {
     "tiny": "vit_micro",
     "regnety_002": "vit_tiny",
@@ -77,6 +66,27 @@ def recipe(method: str, settings: dict[str, Any]) -> dict[str, Any]:
         changes |= {"optimizer": "adamw", "base_lr": rate, "weight_decay": 0.05, "warmup": 0.1}
     if entry.views == 1:  # as many neighbours on offer as two views would give
         changes["queue_size"] = settings["queue_size"] + settings["batch_size"]
-    if entry.vit:
-        changes |= {"encoder": VIT_FOR.get(settings["encoder"], settings["encoder"]), "weights": "random"}
+    if entry.vit and not architecture(settings["encoder"]).plain_vit:
+        changes |= {"encoder": VIT_FOR.get(settings["encoder"], "vit_tiny"), "weights": "random"}
+    elif entry.vit and settings["encoder"] in BUILT_IN:
+        changes["weights"] = "random"
     return changes | {"base_lr": float(f"{changes['base_lr']:.12g}")}
+
+
+def start_of(encoder: str, weights: str) -> dict[str, str]:
+    """The `encoder` and `weights` for a name that the user gave, under a preset with these `weights`."""
+    names_its_weights = "." in encoder
+    if encoder not in BUILT_IN and (names_its_weights or weights == "imagenet"):
+        weights = "pretrained"
+    return {"encoder": full_name(encoder), "weights": weights}
+
+
+def encoder_recipe(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
+    """The view and rates for the encoder and weights of `after`, which has those made for `before`."""
+    changes: dict[str, Any] = {}
+    if after["encoder"] != before["encoder"]:
+        changes["height"], changes["width"] = nearest_size(after["encoder"], after["height"], after["width"])
+    old, new = (rate_factor(x["encoder"], x["weights"]) for x in (before, after))
+    if new != old:
+        changes |= {name: float(f"{after[name] * new / old:.3g}") for name in ("base_lr", "finetune_lr")}
+    return changes

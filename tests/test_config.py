@@ -61,7 +61,7 @@ def test_paper_presets_follow_table_3(name):
 
 
 def test_every_preset_keeps_the_lid_term():
-    assert list(PRESETS) == ["demo", "fast", "study", "paper-tmi", "paper-boe", "paper-cell"]
+    assert list(PRESETS) == ["demo", "fast", "large", "study", "paper-tmi", "paper-boe", "paper-cell"]
     assert all(config.beta > 0 for config in PRESETS.values())
 
 
@@ -76,7 +76,7 @@ def test_text_is_parsed():
         ({"epoch": 3}, "Did you mean 'epochs'"),
         ({"epochs": 2.5}, "whole number"),
         ({"epochs": True}, "whole number"),
-        ({"epochs": 0}, "1 or more"),
+        ({"epochs": -1}, "0 or more"),
         ({"beta": "nan"}, "finite number"),
         ({"flatten": "maybe"}, "true or false"),
         ({"form": "L1"}, "rms, mean_abs, direct"),

@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import retilid
 from retilid import RetilidError
 from retilid.devices import pick_device
-from retilid.methods.encoders import starting_encoder
 from retilid.methods.simclr import nt_xent
+from retilid.methods.weights import starting_encoder
 from retilid.recipes import METHODS
 from retilid.training import loop
 from retilid.training.feed import Feed

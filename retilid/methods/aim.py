@@ -27,11 +27,12 @@ class AIM(Method):
 
     def __init__(self, encoder: Encoder, config: Config) -> None:
         super().__init__(encoder, config)
-        width, depth = encoder.width * 2 // 3, len(encoder.backbone.blocks) // 2
+        heads, depth = encoder.width // 48, len(encoder.backbone.blocks) // 2
+        width = 32 * heads  # two thirds of the encoder's
         self.side = encoder.backbone.patch_embed.patch_size[0]
         self.narrowing = nn.Linear(encoder.width, width)
         parts = {"act_layer": nn.SiLU, "norm_layer": RmsNorm, "mlp_layer": SwiGLU}
-        self.decoder = nn.ModuleList(Block(width, width // 32, 2.75, **parts) for _ in range(depth))
+        self.decoder = nn.ModuleList(Block(width, heads, 2.75, **parts) for _ in range(depth))
         self.pixels = nn.Sequential(RmsNorm(width), nn.Linear(width, self.side**2))
         self.register_buffer("places", positions(encoder.grid, width))
 

@@ -22,10 +22,12 @@ History = list[dict[str, float]]
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
+    # Copies, as safetensors refuses tensors that share memory, and some networks use a layer twice.
+    copies = {
+        name: value.cpu().clone(memory_format=torch.contiguous_format) for name, value in tensors.items()
+    }
     with atomic(path) as partial:
-        partial.write_bytes(
-            save({name: value.cpu().contiguous() for name, value in tensors.items()}, metadata)
-        )
+        partial.write_bytes(save(copies, metadata))
 
 
 @dataclass
@@ -61,7 +63,7 @@ class Checkpoint:
             }
             tensors = {f"{owner}/{name}": value for owner in parts for name, value in parts[owner].items()}
             notes = {name: json.dumps(getattr(progress, name)) for name in ("history", "step", "seconds")}
-            save_tensors({name: value.clone() for name, value in tensors.items()}, self.path, notes)
+            save_tensors(tensors, self.path, notes)
         self.saved_at = time.monotonic()
         self.cost = self.saved_at - started
 

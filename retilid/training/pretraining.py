@@ -8,7 +8,8 @@ from retilid.distributed import gather
 from retilid.geometry.estimators import effective_rank
 from retilid.geometry.regularizer import LIDRegularizer
 from retilid.methods.base import build_method
-from retilid.methods.encoders import Encoder, starting_encoder
+from retilid.methods.encoders import Encoder
+from retilid.methods.weights import starting_encoder
 from retilid.training.loop import Objective, Recipe
 
 RANK_ROWS = 512  # an epoch's effective rank is that of its last so many features
