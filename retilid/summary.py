@@ -52,7 +52,8 @@ def headline(run: Run) -> str:
         result = f"{_accuracy(estimate)} on {_count(run, rows)} from {source}"
         return f"No test set. Cross-validated estimate: {result}."
     lack = "no labelled test scans" if run.classes else "no labels, hence no classifier"
-    return f"Pre-trained on {_count(run, split.pretraining)} from {source}. No accuracy: {lack}."
+    done = "Pre-trained on" if run.config.epochs else "Encoded"
+    return f"{done} {_count(run, split.pretraining)} from {source}. No accuracy: {lack}."
 
 
 def controls(run: Run) -> str:
@@ -63,9 +64,12 @@ def controls(run: Run) -> str:
     after, before, pixels = (
         percent(rows[name, "probe"]["accuracy"]) for name in ("pretrained", "untrained", "pixels")
     )
+    on_encoder = f"{after} on the pre-trained encoder, {before} before pre-training"
+    if not run.config.epochs:
+        on_encoder = f"{before} on the encoder, which was not pre-trained here,"
     return (
         f"That is the delivered classifier ({PROTOCOL_NAMES[run.config.classifier]}). A linear probe scores "
-        f"{after} on the pre-trained encoder, {before} before pre-training and {pixels} on raw pixels; "
+        f"{on_encoder} and {pixels} on raw pixels; "
         f"chance is {percent(rows['none', 'chance']['accuracy'])}."
     )
 
@@ -73,6 +77,8 @@ def controls(run: Run) -> str:
 def cautions(run: Run) -> list[str]:
     """What a reader must know before trusting the score."""
     lines = [*run.data["notes"], *_split_cautions(run), *_score_cautions(run)]
+    if not run.config.epochs and run.config.weights == "random":
+        lines.insert(0, "The encoder starts from random weights, and epochs=0 gave it no pre-training.")
     if run.data["simulated"]:
         lines.insert(0, "The scans are simulated. These figures say nothing about real patients.")
     return lines
@@ -94,7 +100,8 @@ def _split_cautions(run: Run) -> Iterator[str]:
     if strays := int((split["split"].eq("dropped") & ~split["leak"]).sum()):
         yield f"{strays:,} photographs among the B-scans were left out."
     seen = split["group"].isin(split["group"][split["pretraining"].eq("train") & split["split"].ne("train")])
-    if count := int((seen & split["split"].eq("test")).sum()):
+    count = int((seen & split["split"].eq("test")).sum())
+    if count and run.config.epochs:
         yield (
             f"Pre-training saw {count:,} test scans or their patients, though without labels, "
             "so the score may be optimistic."
@@ -109,7 +116,9 @@ def _split_cautions(run: Run) -> Iterator[str]:
 
 def _score_cautions(run: Run) -> Iterator[str]:
     metrics, estimate = run.metrics, run.metrics.get("cross_validation")
-    if metrics.get("collapsed"):
+    if metrics.get("collapsed") and not run.config.epochs:
+        yield "The encoder's features hardly tell the scans apart. Pre-train it, or start from other weights."
+    elif metrics.get("collapsed"):
         yield (
             "The pre-trained features have collapsed: they hardly tell the scans apart. "
             "Train again with a lower base_lr, or with another method."
@@ -123,10 +132,12 @@ def _score_cautions(run: Run) -> Iterator[str]:
     if estimate and scores is metrics:
         yield f"Cross-validation on the training patients gives a second estimate: {_accuracy(estimate)}."
     if estimate:
-        yield (
-            "The cross-validated estimate holds for new scans only if the labelled ones were drawn at "
-            "random. Pre-training saw those scans, though without labels, which may raise it."
+        line = (
+            "The cross-validated estimate holds for new scans only if the labelled ones were drawn at random."
         )
+        if run.config.epochs:
+            line += " Pre-training saw those scans, though without labels, which may raise it."
+        yield line
     if flags := metrics.get("flags"):
         yield f"{sum(flags.values()):,} test scans are flagged ({_tally(flags)}), and count in the score."
     if metrics.get("calibration", {}).get("scans") == 0:
@@ -200,6 +211,7 @@ def results_table(run: Run, label_share: float = 1.0) -> pd.DataFrame:
         }
         for row in run.metrics["table"]
         if row["label_share"] == label_share or row["protocol"] == "chance"
+        if run.config.epochs or row["features"] != "untrained"  # they would only repeat other rows
     ]
     table = pd.DataFrame(rows).set_index(["Features", "Classifier"]).rename_axis([None, None])
     return table if table["SD"].any() else table.drop(columns="SD")

@@ -1,21 +1,25 @@
 """timm's networks as encoders. The answers come from timm's own forward pass; nothing is downloaded."""
 
+import json
+import shutil
 import subprocess
 import sys
 from argparse import Namespace
 from fractions import Fraction
 from pathlib import Path
 
+import numpy as np
 import pytest
 import timm
 import torch
 import torch.nn.functional as F
 from pytorch_grad_cam import GradCAM
 from pytorch_grad_cam.utils.model_targets import ClassifierOutputTarget
+from safetensors import safe_open
 from safetensors.torch import save_file
 
 import retilid
-from retilid import RetilidError
+from retilid import RetilidError, summary
 from retilid.analysis.gradcam import gradcam
 from retilid.config import PRESETS, adapt
 from retilid.methods.base import Clock
@@ -223,3 +227,59 @@ def test_patch_methods_train_a_vit_with_a_class_token(method, quick):
     scans = torch.randint(256, (4, 37, 55), dtype=torch.uint8)
     objective.method(scans, torch.Generator(), Clock())[0].backward()
     assert all(weight.grad is not None for weight in encoder.parameters())
+
+
+@pytest.fixture(scope="module")
+def frozen(scans, quick, tmp_path_factory):
+    """A run without pre-training from a file in RETFound's layout, which is then gone; and timm's network."""
+    torch.manual_seed(0)
+    folder, model = tmp_path_factory.mktemp("frozen"), made_up("test_vit")
+    file = retfound_file(model, folder / "oct.pth")
+    config = quick(encoder="test_vit", weights=file, epochs=0, classifier="probe")
+    run = retilid.pretrain(scans, config, folder / "run")
+    file.unlink()
+    model.set_input_size((48, 112))
+    return retilid.Run.open(run.folder), model
+
+
+def test_without_pretraining_the_features_are_timm_s(frozen, scans):
+    run, model = frozen
+    views = F.interpolate(
+        torch.tensor(run.prepare(scans.paths[:4]))[:, None] / 255, (48, 112), mode="bilinear"
+    )
+    expected = timm_features(model, views, IMAGENET)
+    for features in (run.embed(scans.paths[:4]), run.features()[:4], run.features("untrained")[:4]):
+        same(torch.tensor(features), expected)
+    assert run.history.empty and run.history["seconds"].sum() == 0
+    assert "not pre-trained here" in summary.controls(run)
+    assert "before pre-training" not in summary.results_table(run).to_string()
+
+
+def test_an_empty_history_has_the_usual_columns(frozen, run):
+    assert list(frozen[0].history) == list(run.history)
+
+
+def test_a_run_predicts_explains_and_refits_without_its_weights_file(frozen, scans, tmp_path):
+    run = retilid.fit(shutil.copytree(frozen[0].folder, tmp_path / "run"))
+    tested = frozen[0].test_predictions[:4]
+    predicted = run.predict([scans.folder / file for file in tested["file"]])
+    np.testing.assert_allclose(predicted.filter(like="p_"), tested.filter(like="p_"), atol=1e-3)
+    assert max(run.explain(scans.paths[0], label).heat.std() for label in run.classes) > 0.05
+
+
+@pytest.mark.parametrize("name", ["hf-hub:timm/test_vit.r160_in1k", "local-dir:."])
+def test_a_run_cannot_name_something_to_fetch(frozen, name, tmp_path):
+    file = shutil.copytree(frozen[0].folder, tmp_path / "run") / "config.json"
+    file.write_text(file.read_text().replace("test_vit.r160_in1k", name))
+    with pytest.raises(RetilidError, match="encoder takes a name"):
+        retilid.Run.open(file.parent)
+
+
+def test_an_exported_encoder_serves_timm_and_another_run(frozen, quick, tmp_path):
+    run, model = frozen
+    file, views = run.export(tmp_path / "encoder.safetensors"), torch.rand(2, 1, 48, 112)
+    notes = {name: json.loads(safe_open(file, "pt").metadata()[name]) for name in ("timm", "mean", "std")}
+    rebuilt = timm.create_model(**notes["timm"], checkpoint_path=str(file)).eval()
+    expected = timm_features(model, views, IMAGENET)
+    same(timm_features(rebuilt, views, (notes["mean"], notes["std"])), expected)
+    same(starting_encoder(quick(encoder="test_vit", weights=file)).eval()(views), expected)

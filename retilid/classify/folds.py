@@ -9,7 +9,6 @@ from retilid.analysis.familiarity import Familiar
 from retilid.classify.self_training import fit_classifier
 from retilid.classify.task import Task, sample
 from retilid.methods.encoders import Classifier
-from retilid.training.feed import infer
 
 ENOUGH = 300  # held-out scans to fit one temperature
 
@@ -25,7 +24,7 @@ class HeldOut:
 
 
 def familiar_region(task: Task, classifier: Classifier, rows: np.ndarray) -> Familiar:
-    return Familiar.around(infer(classifier.encoder, task.images, sample(rows), task.config))
+    return Familiar.around(task.features_of(classifier, sample(rows)))
 
 
 def cross_validate(task: Task) -> HeldOut:
@@ -49,6 +48,6 @@ def _try_fold(task: Task, name: str, kept: np.ndarray, held_out: np.ndarray) -> 
     labelled = int(task.split.labelled[kept].sum())
     steps = task.config.finetune_steps * labelled // len(task.split.train)  # as many epochs as on all
     classifier = fit_classifier(task, name, kept, replace(task.config, finetune_steps=steps))
-    features = infer(classifier.encoder, task.images, held_out, task.config)
+    features = task.features_of(classifier, held_out)
     distances = familiar_region(task, classifier, kept).distance(features)
     return np.column_stack([classifier.from_features(features), distances])

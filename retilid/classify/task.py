@@ -13,7 +13,7 @@ from retilid.data.splits import Split
 from retilid.devices import pick_device
 from retilid.files import write_array
 from retilid.methods.encoders import Classifier, Encoder
-from retilid.training.feed import Feed
+from retilid.training.feed import Feed, infer
 from retilid.training.supervised import train_classifier
 
 MOST_SCANS = 2000  # enough to describe where the training scans lie, and to guess labels for
@@ -49,6 +49,12 @@ class Task:
             return classifier
         feed = Feed(self.images, rows, pick_device(config.device))
         return train_classifier(self.encoder, feed, labels, config, balanced, self._checkpoint(name))
+
+    def features_of(self, classifier: Classifier, rows: np.ndarray) -> np.ndarray:
+        """What a classifier's encoder makes of these rows. A probe leaves the encoder as it was."""
+        if classifier.encoder is self.encoder:
+            return np.array(self.features["pretrained"][rows])
+        return infer(classifier.encoder, self.images, rows, self.config)
 
     def cached_result(self, name: str, work_out: Callable[[], np.ndarray]) -> np.ndarray:
         """What the classifier of this name was fitted to find. That is kept, and its checkpoint is not."""

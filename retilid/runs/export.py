@@ -14,14 +14,16 @@ from retilid.config import Config
 from retilid.data.images import stored_shape
 from retilid.errors import RetilidError
 from retilid.files import atomic
-from retilid.methods.encoders import MEAN, STD, Classifier, Encoder, timm_arguments
+from retilid.methods.encoders import Classifier, Encoder, timm_arguments
 from retilid.training.checkpoints import save_tensors
 
 
 def export_encoder(encoder: Encoder, config: Config, path: Path) -> None:
     """The backbone's state dict. The note "timm" holds the arguments of `timm.create_model`, as JSON."""
     notes = {name: getattr(config, name) for name in ("encoder", "height", "width", "flatten", "centre_crop")}
-    notes |= {"mean": MEAN, "std": STD, "timm": json.dumps(timm_arguments(config))}
+    notes["timm"] = json.dumps(timm_arguments(config))
+    for name, value in (("mean", encoder.mean), ("std", encoder.std)):  # one for grey, or one a colour
+        notes[name] = value if encoder.built_in else value.flatten().tolist()
     save_tensors(encoder.backbone.state_dict(), path, {name: str(value) for name, value in notes.items()})
 
 

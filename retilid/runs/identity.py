@@ -5,6 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from retilid.architectures import PUBLISHED
 from retilid.config import Config
 from retilid.data.scans import Scans
 from retilid.errors import RetilidError
@@ -25,7 +26,7 @@ def changed_settings(saved: dict[str, Any], wanted: dict[str, Any]) -> list[str]
 def weights_digest(config: Config) -> str | None:
     """Of the file that the encoder starts from, if there is one."""
     path = Path(config.weights).expanduser()
-    if config.weights in ("imagenet", "random") or not path.is_file():
+    if config.weights in (*PUBLISHED, "random") or not path.is_file():
         return None
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

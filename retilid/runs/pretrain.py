@@ -70,6 +70,8 @@ def pretrain(
 
 def _check_task(split: Split, config: Config) -> None:
     split.check_classes()
+    if not config.epochs:
+        return
     count, processes = len(split.pretraining), distributed.launched()
     if config.k + config.lid_skip_partner >= config.views * (count - count % processes):
         raise RetilidError(
@@ -100,6 +102,8 @@ def _pretrain_encoder(run: Run, scans: Scans, objective: Pretraining, on_epoch: 
             run.files.write_features(stage, infer(objective.encoder, images, distinct, config)[copy_of])
 
     save_features("untrained")
+    if not config.epochs:  # the encoder stays as it started
+        run.files.write_features("pretrained", run.features("untrained"))
     with distributed.together(pick_device(config.device)):
         history = _train(run.files, objective, images, run.partition, on_epoch)
     save_features("pretrained")

@@ -43,7 +43,7 @@ def _work(job: Job, scans: int) -> float:
         return max(epochs * share * scans, 32 * config.finetune_steps)
 
     if job.supervised:
-        return 3 * sum(tuning(share, config.epochs) for share in LABEL_SHARES)
+        return 3 * sum(tuning(share, config.epochs or config.finetune_epochs) for share in LABEL_SHARES)
     linear = FORWARD * config.linear_epochs * scans
     delivered = {"probe": 0, "linear": linear, "finetune": tuning(1)}[config.classifier]
     work = config.epochs * scans * config.views + 2 * delivered + 6 * FORWARD * scans

@@ -97,7 +97,7 @@ def _self_supervised(job: Job, scans: Scans) -> list[dict[str, Any]]:
 
 def _supervised(job: Job, scans: Scans) -> list[dict[str, Any]]:
     """The same encoder from the same start, trained on the labels alone, for as many epochs or more."""
-    config = replace(job.config, finetune_epochs=job.config.epochs)
+    config = replace(job.config, finetune_epochs=job.config.epochs or job.config.finetune_epochs)
     encoder, split, folder = Pretraining(config).encoder, scans.split(config), RunFolder(job.folder)
     flags = scans.table["flag"].to_numpy()
     task = Task(encoder, {}, scans.images(config), flags, split, config, folder.workspace(split))

@@ -13,6 +13,17 @@ from retilid.methods.weights import starting_encoder
 from retilid.training.loop import Objective, Recipe
 
 RANK_ROWS = 512  # an epoch's effective rank is that of its last so many features
+HISTORY_COLUMNS = [
+    "epoch",
+    "ssl_loss",
+    "lid_term",
+    "loss",
+    "lid",
+    "lid_below_1",
+    "effective_rank",
+    "lr",
+    "seconds",
+]
 
 
 class Pretraining(Objective):
