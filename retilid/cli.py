@@ -271,12 +271,10 @@ def study(
     changes = ({} if data or name else BRIEF) | _changes(settings)
     method, seed = changes.pop("method", "simclr"), changes.pop("seed", None)
     base = preset(name or "study", **changes)
-    tables = tables_of(what, base)
-    if "methods" in tables and method != "simclr":
-        raise RetilidError(f"The {what} study runs every method. Leave out --set method={method}.")
+    tables = tables_of(what, base, method)
     chosen = [typed("seed", part.strip(), int) for part in (seeds or seed or "").split(",") if part]
 
-    from retilid.batch.study import conduct
+    from retilid.batch.study import run_study
     from retilid.data.scans import load_scans
     from retilid.runs.identity import run_name
     from retilid.studies.study import Study
@@ -286,7 +284,7 @@ def study(
     plan = Study.plan(
         tables, scans, base, chosen or PAPER_SEEDS, out, runs=runs, labels=labels, method=method
     )
-    conduct(plan, jobs, dry_run)
+    run_study(plan, jobs, dry_run)
 
 
 @app.command()

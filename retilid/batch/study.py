@@ -1,7 +1,5 @@
 """`retilid study`: the plan, the jobs, the tables and the report."""
 
-from contextlib import suppress
-
 import nbformat
 
 from retilid.batch.execute import execute, notebook_folder, report_cells, without_lesson
@@ -23,11 +21,11 @@ def _duration(seconds: float) -> str:
     return f"{seconds / 3600:,.1f} hours" if seconds > 5400 else f"{max(seconds / 60, 1):.0f} minute(s)"
 
 
-def conduct(study: Study, workers: int | None, dry_run: bool) -> None:
+def run_study(study: Study, workers: int | None, dry_run: bool) -> None:
     """Do what is left of a study. If jobs fail, report on the others, and then raise an error naming them."""
     study.record()  # a folder that is not this study's is refused before any work
     jobs = study.jobs
-    pending, devices = {job: name for job, name in jobs.items() if not job.done}, []
+    pending = {job: name for job, name in jobs.items() if not job.done}
     check_readable(study.scans.table)
     split = study.scans.split(study.base)
     split.check_classes()
@@ -41,6 +39,7 @@ def conduct(study: Study, workers: int | None, dry_run: bool) -> None:
     for table, arms in study.tables.items():
         print(f"Table {table}, seeds {study.seeds[table]}: {'; '.join(arm.name for arm in arms)}")
     print(f"{len(jobs)} jobs, of which {len(jobs) - len(pending)} are done already in {study.runs}.")
+    devices = []
     if pending:
         devices = worker_devices(base.device, workers)
         seconds = estimate.seconds(pending, len(split.training)) / len(set(devices))
@@ -56,28 +55,37 @@ def conduct(study: Study, workers: int | None, dry_run: bool) -> None:
         whole.write_results()
         if len(whole.results):
             tables.export(whole.results, study.folder / TABLES)
-            with suppress(*[RetilidError] * bool(failures)):  # too few runs may be left to draw
+            try:
                 write_report(whole, failures)
                 print(f"Report: {study.folder / REPORT}")
+            except RetilidError:
+                if not failures:  # with failures, too few runs may be left to draw
+                    raise
     if failures:
         listed = " ".join(f"[{name}] {reason}" for name, reason in failures.items())
         raise RetilidError(f"{len(failures)} of {len(jobs)} jobs failed. {' '.join(listed.split())}")
 
 
+def _needed_tables(cell: nbformat.NotebookNode) -> set[str]:
+    return {tag for tag in cell.metadata.get("tags", []) if tag.startswith(NEEDS)}
+
+
 def write_report(study: Study, failures: dict[str, str]) -> None:
     """From notebook 07, 08 or both, whichever have something to show."""
-    present, cells = {NEEDS + name for name in tables.names(study.results)}, []
+    present = {NEEDS + name for name in tables.names(study.results)}
+    cells = []
     for source in sorted(notebook_folder().glob("0[78]_*.ipynb")):
         notebook = without_lesson(nbformat.read(source, 4))
-        needs = [{tag for tag in c.metadata.get("tags", []) if tag.startswith(NEEDS)} for c in notebook.cells]
-        notebook.cells = [cell for cell, need in zip(notebook.cells, needs, strict=True) if need <= present]
-        if present & set().union(*needs):
+        shows_a_table = any(_needed_tables(cell) & present for cell in notebook.cells)
+        notebook.cells = [cell for cell in notebook.cells if _needed_tables(cell) <= present]
+        if shows_a_table:
             target, note = study.folder / NOTEBOOKS / source.name, f"The results are saved in {study.folder}."
             cells += report_cells(execute(notebook, target, {"out": ".."}, consolation=note))
 
     seeds = study.results["seed"].nunique()
     cautions = [f"Missing, as its job failed: {name}. {reason}" for name, reason in failures.items()]
-    cautions += ["One seed gives no spread and no interval, so no difference can be judged."] * (seeds == 1)
+    if seeds == 1:
+        cautions.append("One seed gives no spread and no interval, so no difference can be judged.")
     about = {
         "headline": f"A study on {study.scans.title}",
         "controls": f"{study.results['run'].nunique()} runs over {seeds} seed(s). The tables are also in "

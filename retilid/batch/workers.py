@@ -1,8 +1,8 @@
 """A study's jobs, through papermill. A worker keeps its kernel, as starting one takes seconds."""
 
 import os
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -28,8 +28,10 @@ def worker_devices(device: str, count: int | None) -> list[str]:
     kind = pick_device(device).type
     if kind == "cuda" and ":" not in device:
         devices = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    elif kind == "cpu":
+        devices = [device] * min(2, joblib.cpu_count())
     else:
-        devices = [device] * (min(2, joblib.cpu_count()) if kind == "cpu" else 1)
+        devices = [device]
     return [devices[index % len(devices)] for index in range(count or len(devices))]
 
 
@@ -38,20 +40,23 @@ def run_jobs(study: Study, jobs: dict[Job, str], devices: list[str]) -> dict[str
     waiting: SimpleQueue[Job] = SimpleQueue()
     for job in jobs:
         waiting.put(job)
-    devices, failures, kernels = devices[: len(jobs)], {}, []
+    devices = devices[: len(jobs)]
+    failures: dict[str, str] = {}
+    kernels: list[AsyncKernelManager] = []
     threads = str(max(joblib.cpu_count() // len(devices), 1))
     environment = {"OMP_NUM_THREADS": threads} | os.environ | {"TQDM_DISABLE": "1"}
 
     def work(device: str) -> None:
-        kernels.append(kernel := AsyncKernelManager())
-        with suppress(Empty):
-            while job := waiting.get_nowait():
-                if not kernel.has_kernel:
-                    run_sync(kernel.start_kernel)(extra_arguments=KERNEL_OPTIONS, env=environment)
-                if failure := _attempt(study, job, device, kernel):
-                    failures[jobs[job]] = failure
-                    run_sync(kernel.restart_kernel)(now=True)  # it may be dead, or out of memory
-                bar.update()
+        kernel = AsyncKernelManager()
+        kernels.append(kernel)
+        for job in _take_until_empty(waiting):
+            if not kernel.has_kernel:
+                run_sync(kernel.start_kernel)(extra_arguments=KERNEL_OPTIONS, env=environment)
+            failure = _try_job(study, job, device, kernel)
+            if failure:
+                failures[jobs[job]] = failure
+                run_sync(kernel.restart_kernel)(now=True)  # it may be dead, or out of memory
+            bar.update()
         if kernel.has_kernel:
             run_sync(kernel.shutdown_kernel)(now=True)
 
@@ -59,9 +64,7 @@ def run_jobs(study: Study, jobs: dict[Job, str], devices: list[str]) -> dict[str
         try:
             list(pool.map(work, devices))
         except BaseException:  # Ctrl-C reaches neither the threads nor the kernels
-            with suppress(Empty):
-                while waiting.get_nowait():
-                    pass
+            list(_take_until_empty(waiting))  # so that no further job starts
             for kernel in kernels:
                 if kernel.has_kernel:
                     run_sync(kernel.interrupt_kernel)()
@@ -69,7 +72,16 @@ def run_jobs(study: Study, jobs: dict[Job, str], devices: list[str]) -> dict[str
     return failures
 
 
-def _attempt(study: Study, job: Job, device: str, kernel: AsyncKernelManager) -> str | None:
+def _take_until_empty(waiting: SimpleQueue[Job]) -> Iterator[Job]:
+    while True:
+        try:
+            yield waiting.get_nowait()
+        except Empty:
+            return
+
+
+def _try_job(study: Study, job: Job, device: str, kernel: AsyncKernelManager) -> str | None:
+    """Why it failed, or None if it is done."""
     parameters = {
         "data": study.scans.source,
         "labels": study.labels,

@@ -15,7 +15,8 @@ SOLUTION = re.compile(r"^( *(?:return|[\w, ]+ =)) .*  # solution$", re.M)
 
 def check(answer: Any, holds: Callable[[Any], Any], hint: str) -> None:
     """Say whether `holds(answer)`, with the hint if not. It never raises, so "run all" passes over blanks."""
-    if answer is ... or (callable(answer) and ... in answer.__code__.co_consts):
+    function_with_a_blank = callable(answer) and ... in answer.__code__.co_consts
+    if answer is ... or function_with_a_blank:
         print("Not tried yet. Replace each ... with your answer.")
         return
     try:

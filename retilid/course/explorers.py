@@ -76,10 +76,13 @@ def studio(config: Config) -> Explorer:
 def temperature(similarity: np.ndarray) -> Explorer:
     """Whom each view picks, from cosine similarities (2N, 2N) in which rows i and i + N are partners."""
     rows = np.arange(len(similarity))
+    partners = np.roll(rows, len(rows) // 2)
 
     def draw(temperature: float) -> go.Figure:
-        chances = softmax(np.where(rows[:, None] == rows, -np.inf, similarity / temperature), 1)
-        loss = -np.log(chances[rows, np.roll(rows, len(rows) // 2)]).mean()
+        logits = similarity / temperature
+        np.fill_diagonal(logits, -np.inf)  # a view cannot pick itself
+        chances = softmax(logits, axis=1)
+        loss = -np.log(chances[rows, partners]).mean()
         return views.pairs(
             chances, f"Chance of picking each view at temperature {temperature}: loss {loss:.2f}", 0
         )
@@ -143,10 +146,10 @@ def atlas(run: Run, scans: Scans) -> Explorer:
         pictures = [scans.read(scan.name) for scan in [chosen, *nearest]]
         captions = [f"{chosen['label']}, LID {chosen['lid']:.1f}"]
         for scan in nearest:
-            captions.append(
-                f"neighbour: {scan['label']}"
-                + ", same patient" * (scan["patient"] == chosen["patient"] != "")
-            )
+            caption = f"neighbour: {scan['label']}"
+            if chosen["patient"] and scan["patient"] == chosen["patient"]:
+                caption += ", same patient"
+            captions.append(caption)
         if run.classes:
             found = _explain(run, scans, chosen.name)
             pictures.insert(1, views.overlay(found.scan, found.heat))
@@ -162,8 +165,8 @@ def atlas(run: Run, scans: Scans) -> Explorer:
     explorer = Explorer(draw, point=widgets.BoundedIntText(0, max=len(space) - 1))
 
     def select(trace: go.Scatter, clicked: go.FigureWidget, _: object) -> None:
-        for at in clicked.point_inds[:1]:
-            explorer.controls["point"].value = int(trace.customdata[at])
+        if clicked.point_inds:
+            explorer.controls["point"].value = int(trace.customdata[clicked.point_inds[0]])
 
     for trace in explorer.figure.data[:-1]:  # the last holds the rings
         trace.on_click(select)
@@ -176,10 +179,10 @@ def attention(run: Run, scans: Scans) -> Explorer:
 
     def draw(scan: int, evidence_for: str) -> go.Figure:
         found = _explain(run, scans, test.index[scan], evidence_for)
-        captions = [
-            f"truly {test['label'].iloc[scan]}",
-            f"{found.label}: {found.probability:.0%}" + ", blank map" * found.blank,
-        ]
+        verdict = f"{found.label}: {found.probability:.0%}"
+        if found.blank:
+            verdict += ", blank map"
+        captions = [f"truly {test['label'].iloc[scan]}", verdict]
         pictures = [found.scan, views.overlay(found.scan, found.heat)]
         return views.gallery(pictures, captions, f"{scans.title}: {test['file'].iloc[scan]}", columns=2)
 

@@ -40,7 +40,8 @@ class Hans:
 
     @property
     def culprit(self) -> str:
-        return str(self.labels[(self.home != self.away).any((1, 2))][0])
+        marked = (self.home != self.away).any(axis=(1, 2))
+        return str(self.labels[marked][0])
 
 
 def clever_hans(run: Run) -> Hans:
@@ -50,10 +51,12 @@ def clever_hans(run: Run) -> Hans:
     height, width = clean.shape[1:]
     y, x = np.ogrid[:height, :width]
     speck = np.hypot(y - MARK_AT[0] * height, x - MARK_AT[1] * width) < MARK_RADIUS * height
-    marked = np.where(speck & (labels == run.classes[-2])[:, None, None], np.uint8(230), clean)
+    marked = clean.copy()
+    culprits = labels == run.classes[-2]
+    marked[culprits[:, None, None] & speck] = 230
 
     train, test = split.train, split.test
     feed = Feed(marked, train, pick_device(run.config.device))
     config = replace(run.config, classifier="finetune", finetune_epochs=1)
-    classifier = train_classifier(run.encoder, feed, split.labels[train], config, True)
+    classifier = train_classifier(run.encoder, feed, split.labels[train], config, balanced=True)
     return Hans(run, classifier, labels[test], marked[test], clean[test])

@@ -13,7 +13,8 @@ def copy_lessons(folder: Path, student: bool) -> tuple[list[Path], list[Path]]:
     """The lessons that were copied there, and those that were there already and are left as they are."""
     copied, kept = [], []
     for source in sorted(notebook_folder().glob("*.ipynb")):
-        if (target := folder / source.name).exists():
+        target = folder / source.name
+        if target.exists():
             kept.append(target)
             continue
         notebook = nbformat.read(source, 4)

@@ -70,7 +70,8 @@ def _as_float64(name: str, points: Any, metric: str) -> Tensor:
     if metric != "cosine":
         return x
     lengths = torch.linalg.vector_norm(x, dim=1, keepdim=True)
-    if count := int((lengths == 0).sum()):
+    count = int((lengths == 0).sum())
+    if count:
         raise RetilidError(
             f"{count} of the {name} are all zeros, and have no cosine. Remove those rows first."
         )

@@ -29,8 +29,9 @@ def swiss_roll(n: int, seed: int = 0) -> np.ndarray:
 
 def tangle(n: int, coordinates: int = 8, seed: int = 0) -> np.ndarray:
     """Dimension 1: a closed thread that winds through every coordinate, with variance 1 in each."""
-    t, turns = np.random.default_rng(seed).uniform(0, 2 * np.pi, (n, 1)), np.arange(coordinates)
-    return np.sqrt(2) * np.cos(t * (1 + (turns + 1) // 2) + np.pi / 2 * (turns % 2))
+    t, column = np.random.default_rng(seed).uniform(0, 2 * np.pi, (n, 1)), np.arange(coordinates)
+    frequency, phase = 1 + (column + 1) // 2, np.pi / 2 * (column % 2)  # 1, 2, 2, 3, 3 ... in pairs
+    return np.sqrt(2) * np.cos(t * frequency + phase)
 
 
 def mixture(n: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:

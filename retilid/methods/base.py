@@ -1,6 +1,5 @@
 """What the self-supervised methods share."""
 
-from pkgutil import resolve_name
 from typing import NamedTuple
 
 from torch import Generator, Tensor, nn
@@ -10,7 +9,6 @@ from retilid.config import Config
 from retilid.devices import mixed_precision
 from retilid.distributed import gather
 from retilid.methods.encoders import Encoder
-from retilid.recipes import METHODS
 
 
 class Clock(NamedTuple):
@@ -66,7 +64,3 @@ class TwoViews(Method):
             y = self.encoder(x)  # (2N, d), Eq. 8
             z = self.projector(y)  # (2N, D), Eq. 9
         return self.loss(gather(z)), y
-
-
-def build_method(encoder: Encoder, config: Config) -> Method:
-    return resolve_name(f"retilid.methods.{METHODS[config.method].home}")(encoder, config)

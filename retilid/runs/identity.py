@@ -1,6 +1,7 @@
 """What ties a run to its settings and data, so that a repeated command finds it and another is refused."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,8 @@ from retilid.architectures import PUBLISHED
 from retilid.config import Config
 from retilid.data.scans import Scans
 from retilid.errors import RetilidError
+from retilid.methods.loading import method_digest
+from retilid.recipes import own_method
 from retilid.runs import migrations
 from retilid.runs.folder import RunFolder
 from retilid.runs.run import Run
@@ -32,6 +35,12 @@ def weights_digest(config: Config) -> str | None:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def file_digests(config: Config) -> dict[str, str]:
+    """Of the user's files that these settings name, by the setting's value."""
+    digests = {config.weights: weights_digest(config), config.method: method_digest(config.method)}
+    return {value: digest for value, digest in digests.items() if digest}
+
+
 def describe(scans: Scans, config: Config) -> dict[str, Any]:
     """What a new run is made from, for `Run.data`."""
     return {
@@ -42,14 +51,19 @@ def describe(scans: Scans, config: Config) -> dict[str, Any]:
         "simulated": scans.simulated,
         "notes": list(scans.notes),
         "weights": weights_digest(config),
+        "method": method_digest(config.method),
     }
 
 
-def run_name(scans: Scans, config: Config) -> str:
-    """After the data and the settings."""
-    key = (scans.fingerprint, saved_settings(config), scans.labelling, weights_digest(config))
+def run_name(scans: Scans, config: Config, digests: Mapping[str, str] | None = None) -> str:
+    """After the data, the settings and the files that they name, now or as in these `file_digests`."""
+    digests = file_digests(config) if digests is None else digests
+    settings, method = saved_settings(config), config.method
+    if own := own_method(method):  # its contents count, and not its path
+        settings["method"], method = digests[method], own[1][:40]
+    key = (scans.fingerprint, settings, scans.labelling, digests.get(config.weights))
     digest = hashlib.sha256(repr(key).encode()).hexdigest()[:8]
-    return f"{scans.name}-{config.method}-{config.encoder}-{digest}"
+    return f"{scans.name}-{method}-{config.encoder}-{digest}"
 
 
 def matching_run(folder: RunFolder, scans: Scans, config: Config) -> Run | None:
@@ -60,15 +74,28 @@ def matching_run(folder: RunFolder, scans: Scans, config: Config) -> Run | None:
             raise RetilidError(f"{path} is in use and is not a run. Choose a new or empty folder.")
         return None
     run = Run.open(path, config.device)
-    differences = changed_settings(saved_settings(run.config), saved_settings(config))
+    wanted, edited = saved_settings(config), False
+    if _is_at_hand(config.method) and own_method(run.config.method):
+        wanted["method"], edited = run.config.method, method_digest(config.method) != run.data["method"]
+    differences = changed_settings(saved_settings(run.config), wanted)
+    if edited and (folder.pretrained or folder.checkpoint.exists()):  # before that, a mended file starts anew
+        differences.append(f"other code than {config.method} now holds")
     if folder.begun:
         scans = run.own_part(scans)
         differences += _changed_data(run, scans, config)
     if differences:
         raise RetilidError(f"{path} holds a run with {'; '.join(differences)}. Choose another folder.")
     if scans.labelling not in (None, run.data["labelling"]):
-        raise RetilidError(f"{path} holds a run with other labels. Use `retilid fit`, or choose another folder.")
-    return run if folder.begun else None
+        raise RetilidError(
+            f"{path} holds a run with other labels. Use `retilid fit`, or choose another folder."
+        )
+    return run if folder.begun and not edited else None
+
+
+def _is_at_hand(method: str) -> bool:
+    """Whether it is a user's own, and its file is still there."""
+    own = own_method(method)
+    return own is not None and own[0].expanduser().is_file()
 
 
 def _changed_data(run: Run, scans: Scans, config: Config) -> list[str]:

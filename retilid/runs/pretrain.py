@@ -98,7 +98,8 @@ def _pretrain_encoder(run: Run, scans: Scans, objective: Pretraining, on_epoch: 
     distinct, copy_of = np.flatnonzero(~contents.duplicated()), pd.factorize(contents)[0]
 
     def save_features(stage: str) -> None:
-        if not run.files.has_features(stage):
+        new_start = stage == "untrained" and not run.files.checkpoint.exists()  # its code may be mended
+        if new_start or not run.files.has_features(stage):
             run.files.write_features(stage, infer(objective.encoder, images, distinct, config)[copy_of])
 
     save_features("untrained")

@@ -12,6 +12,7 @@ from retilid.config import Config
 from retilid.data.images import stored_shape
 from retilid.devices import pick_device, place, reusing_memory
 from retilid.methods.base import Clock
+from retilid.recipes import own_method
 from retilid.studies.jobs import Job
 from retilid.training.pretraining import Pretraining
 
@@ -23,7 +24,8 @@ OVERHEAD = 3  # seconds a job, for probes, intervals and files
 def _seconds_a_view(config: Config) -> float:
     """Two steps to warm up, then two on the clock, as LFR's steps differ by turns."""
     device = pick_device(config.device)
-    count = config.batch_size if device.type == "cuda" else min(config.batch_size, 8)
+    whole_batch = device.type == "cuda" or own_method(config.method)  # a user's code may count on its size
+    count = config.batch_size if whole_batch else min(config.batch_size, 8)
     method, rng = place(Pretraining(config).method, device), torch.Generator(device)
     scans = torch.randint(256, (count, *stored_shape(config)), dtype=torch.uint8, device=device)
     ends = []
@@ -35,8 +37,10 @@ def _seconds_a_view(config: Config) -> float:
     return (ends[3] - ends[1]) / (2 * count * config.views)
 
 
-def _work(job: Job, scans: int) -> float:
-    """In training steps on one view. The three label budgets, drawn three times, make nine classifiers."""
+def _view_steps(job: Job, scans: int) -> float:
+    """A job's work, in training steps on one view. Three label budgets, drawn three times, make nine
+    classifiers.
+    """
     config = job.config
 
     def tuning(share: float, epochs: int = config.finetune_epochs) -> float:
@@ -55,8 +59,8 @@ def _work(job: Job, scans: int) -> float:
 def seconds(jobs: Iterable[Job], scans: int) -> float:
     """For these jobs, one after another with the whole machine, on so many training scans."""
 
-    def kind(config: Config) -> Config:
+    def simplified(config: Config) -> Config:
         """Without what hardly changes the time of a step."""
         return replace(config, seed=0, k=2, queue_size=2, beta=0, form="rms", epochs=1, weights="random")
 
-    return sum(_work(job, scans) * _seconds_a_view(kind(job.config)) + OVERHEAD for job in jobs)
+    return sum(_view_steps(job, scans) * _seconds_a_view(simplified(job.config)) + OVERHEAD for job in jobs)

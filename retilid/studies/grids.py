@@ -1,14 +1,14 @@
 """What each study compares. A study is a few tables, and a table is a list of arms. This loads no torch."""
 
 import tomllib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 from retilid.config import Config
 from retilid.errors import RetilidError, check_choice
-from retilid.recipes import METHODS
+from retilid.recipes import METHODS, own_method
 
 STUDIES = {
     "methods": ["methods", "ldreg"],
@@ -39,6 +39,24 @@ class Arm:
 Tables = dict[str, list[Arm]]
 
 
+def method_label(method: str) -> str:
+    """For tables: a user's own method without the folder of its file."""
+    own = own_method(method)
+    return f"{own[0].name}:{own[1]}" if own else method
+
+
+def located(method: str, folder: Path) -> str:
+    """A user's own method with its file's whole path, counted from this folder."""
+    own = own_method(method)
+    return f"{(folder / own[0].expanduser()).absolute()}:{own[1]}" if own else method
+
+
+def located_arm(arm: Arm, folder: Path) -> Arm:
+    if "method" not in arm.settings:
+        return arm
+    return replace(arm, settings=arm.settings | {"method": located(arm.settings["method"], folder)})
+
+
 def _neighbours(k: int) -> dict[str, int]:
     return {"k": k, "queue_size": 8 * k}
 
@@ -50,6 +68,12 @@ def _methods() -> dict[str, Arm]:
     arms = [arm(name, name, beta=0) for name in METHODS] + [arm("ldreg", "simsiam"), arm("retilid", "simclr")]
     arms += [arm(control, "simclr", control, beta=0) for control in ("supervised", "untrained")]
     return {arm.name: arm for arm in arms}
+
+
+def _own_arms(method: str) -> list[Arm]:
+    """For the `methods` table: a user's own method, without the LID term and with it."""
+    settings, name = {"method": method, "weights": "random"}, method_label(method)
+    return [Arm(name, settings | {"beta": 0}), Arm(f"{name} with the term", settings)]
 
 
 def _conditions(base: Config) -> list[Arm]:
@@ -101,17 +125,31 @@ def grid(settings: dict[str, Any]) -> list[Arm]:
     if not varied or not all(varied.values()):
         raise RetilidError("A grid needs a list of values for each setting that varies, as in k = [16, 32].")
     choices = [dict(zip(varied, values, strict=True)) for values in product(*varied.values())]
-    return [Arm(", ".join(f"{key}={value}" for key, value in c.items()), settings | c) for c in choices]
+    names = [", ".join(f"{key}={value}" for key, value in choice.items()) for choice in choices]
+    return [Arm(name, settings | choice) for name, choice in zip(names, choices, strict=True)]
 
 
-def tables_of(name: str, base: Config) -> Tables:
-    """The tables of a built-in study, or of a .toml file."""
+def tables_of(name: str, base: Config, method: str = "simclr") -> Tables:
+    """The tables of a built-in study, or of a .toml file. A user's own `method` joins that of the methods."""
     if not name.lower().endswith(".toml"):
         check_choice("study", name, [*STUDIES, "FILE.toml"])
-        return {table: built_in(base)[table] for table in STUDIES[name]}
+        tables = {table: built_in(base)[table] for table in STUDIES[name]}
+        if "methods" in tables and own_method(method):
+            tables["methods"] += _own_arms(method)
+        elif "methods" in tables and method != "simclr":
+            raise RetilidError(f"The {name} study runs every method. Leave out --set method={method}.")
+        return tables
+    file = Path(name).expanduser()
     try:
-        return {"grid": grid(tomllib.loads(Path(name).expanduser().read_text("utf-8-sig")))}
+        arms = grid(tomllib.loads(file.read_text("utf-8-sig")))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise RetilidError(
             f'{name} is not TOML in UTF-8 ({error}). Text needs quotes, as in "rms".'
         ) from error
+    return {"grid": [_beside_grid(arm, file.parent) for arm in arms]}
+
+
+def _beside_grid(arm: Arm, folder: Path) -> Arm:
+    """A method's file is sought from the grid's folder first, and else from the working folder."""
+    own = own_method(arm.settings.get("method", "simclr"))
+    return located_arm(arm, folder) if own and (folder / own[0]).is_file() else arm

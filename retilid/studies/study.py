@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,8 @@ from retilid.data.scans import Scans, load_scans
 from retilid.errors import RetilidError, check_choice
 from retilid.files import read_csv, write_csv, write_json
 from retilid.runs import Run
-from retilid.runs.identity import changed_settings, saved_settings
-from retilid.studies.grids import AND, Arm, Tables
+from retilid.runs.identity import changed_settings, file_digests, saved_settings
+from retilid.studies.grids import AND, Arm, Tables, located, located_arm, method_label
 from retilid.studies.jobs import SCORES, Job
 
 RECORD, RESULTS, SHARED_RUNS = "study.json", "results.csv", "runs/studies"
@@ -47,6 +47,7 @@ class Study:
     method: str
     tables: Tables
     seeds: dict[str, list[int]]  # of each table
+    digests: dict[str, str]  # of the files that the arms name, so that the runs are found without them
 
     @classmethod
     def plan(
@@ -63,28 +64,37 @@ class Study:
     ) -> "Study":
         """A study that is not yet saved. By default, its runs go where the folder's earlier ones went."""
         folder = Path(folder).expanduser()
-        runs = runs or (_read(folder)["runs"] if (folder / RECORD).exists() else SHARED_RUNS)
-        table, distinct = str(Path(labels).expanduser().resolve()) if labels else None, dict.fromkeys(seeds)
+        runs = runs or (_read_record(folder)["runs"] if (folder / RECORD).exists() else SHARED_RUNS)
+        label_table = str(Path(labels).expanduser().resolve()) if labels else None
+        distinct = list(dict.fromkeys(seeds))
         by_table = {name: list(distinct) for name in tables}
-        return cls(folder, Path(runs).expanduser(), scans, table, base, method, tables, by_table)
+        method = located(method, Path.cwd())
+        tables = {name: [located_arm(arm, Path.cwd()) for arm in arms] for name, arms in tables.items()}
+        study = cls(folder, Path(runs).expanduser(), scans, label_table, base, method, tables, by_table, {})
+        return replace(study, digests=study._current_digests())
 
     @classmethod
     def open(cls, folder: str | Path) -> "Study":
-        record = _read(folder := Path(folder).expanduser())
+        record = _read_record(folder := Path(folder).expanduser())
         scans, runs = load_scans(record["data"], record["labels"]), Path(record["runs"])
-        if record["scans"] != _stamp(scans):
+        if record["scans"] != _scans_identity(scans):
             raise RetilidError(f"The scans or labels of {folder} have changed. Its {RESULTS} still stands.")
         if not runs.is_dir():
             raise RetilidError(f"The runs of {folder} have left {runs}. Repeat its command with --runs.")
         tables = {name: [Arm(**arm) for arm in arms] for name, arms in record["tables"].items()}
         base = Config(**record["settings"] | {"method": "simclr"})
-        method = record["settings"]["method"]
-        return cls(folder, runs, scans, record["labels"], base, method, tables, record["seeds"])
+        method, digests = record["settings"]["method"], record.get("digests", {})
+        return cls(folder, runs, scans, record["labels"], base, method, tables, record["seeds"], digests)
 
     @cached_property
     def places(self) -> list[Place]:
         return [
-            Place(table, arm, seed, self._job(arm, seed))
+            Place(
+                table,
+                arm,
+                seed,
+                Job.of(self.scans, self._config(arm, seed), arm.control, self.runs, self.digests),
+            )
             for table, arms in self.tables.items()
             for arm in arms
             for seed in self.seeds[table]
@@ -110,16 +120,21 @@ class Study:
         new: dict[str, Any] = {
             "data": self.scans.source,
             "labels": self.labels,
-            "scans": _stamp(self.scans),
+            "scans": _scans_identity(self.scans),
             "runs": str(self.runs.resolve()),
             "settings": saved_settings(self.base) | {"method": self.method},
             "tables": {name: list(map(asdict, arms)) for name, arms in self.tables.items()},
             "seeds": self.seeds,
+            "digests": self.digests,
         }
-        if not (self.folder.is_file() or any(self.folder.glob("[!.]*"))):
+        in_use = self.folder.is_file() or any(self.folder.glob("[!.]*"))
+        if not in_use:
             return new
-        old = _read(self.folder)
+        old = _read_record(self.folder)
         differences = changed_settings(old["settings"], new["settings"])
+        old_digests = old.get("digests", {})
+        if old_digests.get(self.method) not in (None, self.digests.get(self.method)):
+            differences.append(f"other code than {self.method} now holds")
         if old["scans"] != new["scans"]:
             differences.append("other scans or labels")
         if old["runs"] != new["runs"] and any(Path(old["runs"]).glob("*")):
@@ -128,10 +143,14 @@ class Study:
             raise RetilidError(
                 f"{self.folder} holds a study with {'; '.join(differences)}. Choose another --out."
             )
-        seeds = {
-            name: [*dict.fromkeys(old["seeds"].get(name, []) + more)] for name, more in self.seeds.items()
+        seeds = dict(old["seeds"])
+        for name, more in self.seeds.items():
+            seeds[name] = list(dict.fromkeys(seeds.get(name, []) + more))
+        return new | {
+            "tables": old["tables"] | new["tables"],
+            "seeds": seeds,
+            "digests": old_digests | self.digests,
         }
-        return new | {"tables": old["tables"] | new["tables"], "seeds": old["seeds"] | seeds}
 
     def save(self) -> "Study":
         """Write the record, and return the study with all that its folder then holds."""
@@ -148,14 +167,14 @@ class Study:
                 found[place.job, place.arm.control][f"in_{place.table}"].append(place.arm.name)
         if not found:
             return pd.DataFrame(columns=FIRST)
-        table = pd.concat(
-            self._scores(*key).assign(**{column: AND.join(dict.fromkeys(x)) for column, x in arms.items()})
-            for key, arms in found.items()
-        ).reset_index(drop=True)
-        columns = sorted(table.filter(regex="^in_"))
-        return table[[*FIRST, *columns, *table.columns.drop(FIRST + columns)]].fillna(
-            dict.fromkeys(columns, "")
-        )
+        parts = []
+        for (job, control), arms in found.items():
+            joined = {column: AND.join(dict.fromkeys(names)) for column, names in arms.items()}
+            parts.append(self._scores(job, control).assign(**joined))
+        table = pd.concat(parts, ignore_index=True)
+        arm_columns = sorted(table.filter(regex="^in_"))
+        table = table.fillna(dict.fromkeys(arm_columns, ""))
+        return table[[*FIRST, *arm_columns, *table.columns.drop(FIRST + arm_columns)]]
 
     def write_results(self) -> None:
         write_csv(self.results.round(6), self.folder / RESULTS)
@@ -169,32 +188,37 @@ class Study:
                 runs.setdefault(place.arm.name, Run.open(place.job.folder))
         return runs
 
-    def _job(self, arm: Arm, seed: int) -> Job:
+    def _current_digests(self) -> dict[str, str]:
+        configs = {self._config(arm, self.base.seed) for arms in self.tables.values() for arm in arms}
+        return {value: digest for config in configs for value, digest in file_digests(config).items()}
+
+    def _config(self, arm: Arm, seed: int) -> Config:
         try:
-            config = adapt(self.base, **{"method": self.method} | arm.settings | {"seed": seed})
+            return adapt(self.base, **{"method": self.method} | arm.settings | {"seed": seed})
         except RetilidError as error:
             raise RetilidError(f"The arm {arm.name!r} cannot run. {error}") from error
-        return Job.of(self.scans, config, arm.control, self.runs)
 
     def _scores(self, job: Job, control: str) -> pd.DataFrame:
         rows, config = read_csv(job.folder / SCORES, ["control", "hardware"]), job.config
         rows = rows[rows.pop("control") == control]
         numbers = rows.columns.drop(["protocol", "hardware"])
-        method = control or (config.beta and WITH_THE_TERM.get(config.method)) or config.method
+        method = method_label(config.method)
+        if config.beta:
+            method = WITH_THE_TERM.get(method, method)
         return rows.assign(
             **rows[numbers].apply(pd.to_numeric, errors="coerce"),
             **{name: getattr(config, name) for name in SHOWN},
-            method=method,
+            method=control or method,
             data=self.scans.title,
             run=job.folder.name,
         )
 
 
-def _stamp(scans: Scans) -> list[str | None]:
+def _scans_identity(scans: Scans) -> list[str | None]:
     return [scans.name, scans.fingerprint, scans.labelling]
 
 
-def _read(folder: Path) -> dict[str, Any]:
+def _read_record(folder: Path) -> dict[str, Any]:
     try:
         return json.loads((folder / RECORD).read_bytes())
     except (FileNotFoundError, NotADirectoryError, ValueError) as error:

@@ -28,7 +28,7 @@ def names(results: pd.DataFrame) -> list[str]:
     return [column.removeprefix("in_") for column in results if column.startswith("in_")]
 
 
-def _arms(results: pd.DataFrame, table: str) -> pd.DataFrame:
+def _rows_by_arm(results: pd.DataFrame, table: str) -> pd.DataFrame:
     """The table's rows, with one for each `arm`."""
     check_choice("table", table, names(results))
     rows = results[results[f"in_{table}"] != ""]
@@ -37,7 +37,7 @@ def _arms(results: pd.DataFrame, table: str) -> pd.DataFrame:
 
 def by_seed(results: pd.DataFrame, table: str, score: str = "accuracy", share: float = 1) -> pd.DataFrame:
     """A row for each arm, in the table's order, and a column for each seed."""
-    rows = _arms(results, table)
+    rows = _rows_by_arm(results, table)
     order = dict.fromkeys([*(arm.name for arm in built_in(Config()).get(table, [])), *rows["arm"]])
     wide = rows[rows["label_share"] == share].pivot(index="arm", columns="seed", values=score)
     return wide.loc[[name for name in order if name in wide.index]].rename_axis(None)
@@ -53,7 +53,8 @@ def paired(differences: pd.Series) -> tuple[float, float, float]:
 def compare(results: pd.DataFrame, table: str, score: str = "accuracy", share: float = 1) -> pd.DataFrame:
     """Each arm's mean and SD, the arm that it is set `against`, and the difference with its interval."""
     wide, arms = by_seed(results, table, score, share), built_in(Config()).get(table, [])
-    first, against = arms[0].name if arms else wide.index[0], {arm.name: arm.against for arm in arms}
+    first = arms[0].name if arms else wide.index[0]
+    against = {arm.name: arm.against for arm in arms}
     rows = pd.DataFrame({"mean": wide.mean(axis=1), "sd": wide.std(axis=1), "seeds": wide.count(axis=1)})
     rows["against"] = [against.get(name) or first for name in wide.index]
     differences = wide - wide.reindex(rows["against"]).to_numpy()
@@ -71,11 +72,11 @@ def by_budget(results: pd.DataFrame, table: str, score: str = "accuracy") -> dic
 def _in_words(rows: pd.DataFrame, score: str) -> pd.DataFrame:
     x = rows[["mean", "sd", "difference", "low", "high"]] * (100 if score in SHARES else 1)
 
-    def part(template: str, *columns: str) -> pd.Series:
+    def formatted(template: str, *columns: str) -> pd.Series:
         return x[list(columns)].apply(lambda row: "" if row.isna().any() else template.format(*row), axis=1)
 
-    level = part("{:.1f}", "mean") + part(" ± {:.1f}", "sd")
-    gain = part("{:+z.1f}", "difference") + part(" ({:+z.1f} to {:+z.1f})", "low", "high")
+    level = formatted("{:.1f}", "mean") + formatted(" ± {:.1f}", "sd")
+    gain = formatted("{:+z.1f}", "difference") + formatted(" ({:+z.1f} to {:+z.1f})", "low", "high")
     return pd.DataFrame({LEVEL: level, "gain": gain})
 
 
@@ -108,10 +109,15 @@ def geometry(results: pd.DataFrame, table: str) -> pd.DataFrame:
 
 def compute(results: pd.DataFrame, table: str) -> pd.DataFrame:
     """What each arm had: its encoder, and the steps, views and seconds of its pre-training."""
-    rows = _arms(results, table).groupby("arm")
+    rows = _rows_by_arm(results, table).groupby("arm")
     numbers = rows[["parameters", "steps", "views", "seconds"]].mean()
     shown = rows[["encoder", "protocol"]].first().join(numbers.map("{:,.0f}".format, na_action="ignore"))
     return shown.fillna("").loc[by_seed(results, table).index].rename_axis(None)
+
+
+def _joined_heading(column: str | tuple[str, ...]) -> str:
+    """Markdown has one row of headings."""
+    return column if isinstance(column, str) else ": ".join(part for part in column if part)
 
 
 def export(results: pd.DataFrame, folder: Path) -> None:
@@ -122,8 +128,6 @@ def export(results: pd.DataFrame, folder: Path) -> None:
             tables["methods-rates"] = rates(results, name)
             tables["methods-compute"] = compute(results, name)
         for stem, table in tables.items():
-            flat = table.set_axis(
-                [c if isinstance(c, str) else ": ".join(filter(None, c)) for c in table], axis=1
-            )
+            flat = table.set_axis([_joined_heading(column) for column in table], axis=1)
             write_text(flat.to_markdown(disable_numparse=True) + "\n", folder / f"{stem}.md")
             write_text(table.to_latex(escape=True, multicolumn_format="c"), folder / f"{stem}.tex")

@@ -7,8 +7,8 @@ from retilid.config import Config
 from retilid.distributed import gather
 from retilid.geometry.estimators import effective_rank
 from retilid.geometry.regularizer import LIDRegularizer
-from retilid.methods.base import build_method
 from retilid.methods.encoders import Encoder
+from retilid.methods.loading import build_method
 from retilid.methods.weights import starting_encoder
 from retilid.training.loop import Objective, Recipe
 

@@ -12,10 +12,11 @@ from plotly.subplots import make_subplots
 from retilid.views.theme import GREY, PALETTE, colours, finish, text
 
 
-def _shaded(values: Any, name: str) -> dict[str, Any]:
+def _colour_scale(values: Any, name: str) -> dict[str, Any]:
     """Marker colours on a scale that a few extreme values cannot stretch."""
     values = np.asarray(values, np.float32)
-    low, high = np.percentile(finite, [2, 98]) if len(finite := values[np.isfinite(values)]) else (0, 1)
+    finite = values[np.isfinite(values)]
+    low, high = np.percentile(finite, [2, 98]) if len(finite) else (0, 1)
     return {"color": values, "cmin": low, "cmax": high, "colorscale": "Viridis", "colorbar_title": name}
 
 
@@ -24,11 +25,14 @@ def cloud(
 ) -> go.Figure:
     """Points in three coordinates, coloured by LID."""
     x, y, z = points.T.astype(np.float32)
-    trace = go.Scatter3d(x=x, y=y, z=z, mode="markers", marker={"size": 2, **_shaded(lids, "LID")})
+    trace = go.Scatter3d(x=x, y=y, z=z, mode="markers", marker={"size": 2, **_colour_scale(lids, "LID")})
     if scale:
         trace.marker.cmin, trace.marker.cmax = scale
-    away = 1.3 if np.ptp(x) > 2 * np.ptp(z) else 1.75  # a row of shapes can be seen from closer
-    scene: dict[str, Any] = {"aspectmode": "data", "camera_eye": {"x": 0.1, "y": -away, "z": away / 4}}
+    camera_distance = 1.3 if np.ptp(x) > 2 * np.ptp(z) else 1.75  # a row of shapes can be seen from closer
+    scene: dict[str, Any] = {
+        "aspectmode": "data",
+        "camera_eye": {"x": 0.1, "y": -camera_distance, "z": camera_distance / 4},
+    }
     scene |= {f"{axis}axis_visible": False for axis in "xyz"}
     return finish(go.Figure(trace), title, 340, scene=scene, uirevision=1, margin_b=0)
 
@@ -37,20 +41,22 @@ def scatter(table: pd.DataFrame, colour: str, title: str) -> go.Figure:
     """A run's UMAP, coloured by `lid` or by a column of names. Points carry their position in the table."""
     figure, table = go.Figure(), table.reset_index(drop=True)
     groups = {"": table} if colour == "lid" else dict(list(table.groupby(colour)))
+    highlights = colour not in ("lid", "label")  # a chosen few, in front of the rest
     for name, shade in colours(groups).items():
         rows = groups[name]
-        faint = colour not in ("lid", "label") and name == ""  # the rest, behind a chosen few
+        faint = highlights and name == ""
+        marker: dict[str, Any] = {
+            "size": 11 if highlights and not faint else 6,
+            "opacity": 0.2 if faint else 0.8,
+        }
+        marker |= _colour_scale(rows[colour], "LID") if colour == "lid" else {"color": shade}
         figure.add_scatter(
             x=rows["umap_x"].astype(np.float32),
             y=rows["umap_y"].astype(np.float32),
             customdata=rows.index,
             name="others" if faint else text(name),
             mode="markers",
-            marker={
-                "size": 6 if faint or colour in ("lid", "label") else 11,
-                "opacity": 0.2 if faint else 0.8,
-            }
-            | (_shaded(rows[colour], "LID") if colour == "lid" else {"color": shade}),
+            marker=marker,
             hovertext=rows["file"].map(text).to_numpy() if "file" in rows else None,
             hoverinfo="text",
         )

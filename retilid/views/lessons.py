@@ -33,9 +33,8 @@ def animation(
     stops = [{"label": frame.name, "method": "animate", "args": [[frame.name], pace]} for frame in frames]
     reach = 1.1 * float(np.abs(np.stack(clouds)[..., :2]).max())
     figure = go.Figure(frames[-1].data, frames=frames)
-    figure.update_xaxes(visible=False, range=[-reach, reach]).update_yaxes(
-        visible=False, range=[-reach, reach]
-    )
+    figure.update_xaxes(visible=False, range=[-reach, reach])
+    figure.update_yaxes(visible=False, range=[-reach, reach])
     slider = {"steps": stops, "active": len(stops) - 1, "x": 0.1, "len": 0.9, "currentvalue_prefix": "step "}
     button = {"type": "buttons", "buttons": [play], "x": 0.07, "y": -0.12, "showactive": False}
     return finish(figure, title, 480, sliders=[slider], updatemenus=[button])
@@ -55,7 +54,7 @@ def pairs(values: np.ndarray, title: str, lowest: float) -> go.Figure:
 def decision(positives: Any, negatives: Any, threshold: float, name: str, title: str) -> go.Figure:
     """Each scan's probability of a class, on an axis that is stretched near 0 and 1, and the threshold."""
 
-    def place(p: Any) -> Any:
+    def logit(p: Any) -> Any:
         p = np.clip(p, 1e-3, 1 - 1e-3)
         return np.log(p / (1 - p)).astype(np.float32)
 
@@ -63,11 +62,11 @@ def decision(positives: Any, negatives: Any, threshold: float, name: str, title:
     for row, (p, colour) in enumerate([(negatives, GREY), (positives, colours([name])[name])]):
         spread = np.random.default_rng(0).uniform(-0.35, 0.35, len(p)).astype(np.float32)
         figure.add_scatter(
-            x=place(p), y=row + spread, mode="markers", marker_color=colour, opacity=0.7, hoverinfo="skip"
+            x=logit(p), y=row + spread, mode="markers", marker_color=colour, opacity=0.7, hoverinfo="skip"
         )
-    line = {"x0": float(place(threshold)), "x1": float(place(threshold)), "y0": -0.5, "y1": 1.5}
+    line = {"x0": float(logit(threshold)), "x1": float(logit(threshold)), "y0": -0.5, "y1": 1.5}
     figure.update_xaxes(
-        title=f"probability of {text(name)}", tickvals=place(ticks), ticktext=[f"{100 * t:g}%" for t in ticks]
+        title=f"probability of {text(name)}", tickvals=logit(ticks), ticktext=[f"{100 * t:g}%" for t in ticks]
     )
     figure.update_yaxes(tickvals=[0, 1], ticktext=["other scans", text(name)], showgrid=False)
     return finish(figure, title, 320, showlegend=False, shapes=[{"type": "line", "line_color": INK, **line}])

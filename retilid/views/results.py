@@ -19,15 +19,14 @@ def label_budget(table: list[dict[str, Any]], title: str) -> go.Figure:
     figure = go.Figure()
     for (features, protocol), line in rows.groupby(["features", "protocol"], sort=False):
         low, high = zip(*line["accuracy_interval"], strict=True)
+        delivered = protocol == "delivered"
         figure.add_scatter(
             x=line["labels"],
             y=line["accuracy"],
             error_y={"array": high - line["accuracy"], "arrayminus": line["accuracy"] - low, "thickness": 1},
             name=f"{FEATURE_NAMES[features]}: {names[protocol]}",
-            marker={"size": 12, "symbol": "star", "color": "black"}
-            if protocol == "delivered"
-            else {"size": 7},
-            line_color="black" if protocol == "delivered" else PALETTE[len(figure.data) - 1],
+            marker={"size": 12, "symbol": "star", "color": "black"} if delivered else {"size": 7},
+            line_color="black" if delivered else PALETTE[len(figure.data) - 1],
         )
     figure.add_hline(chance, line={"dash": "dash", "color": GREY}, annotation_text="chance")
     figure.update_xaxes(type="log", title="labelled training scans", tickvals=rows["labels"].unique())

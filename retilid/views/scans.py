@@ -49,9 +49,8 @@ def gallery(
             place = {"x": column + 0.5, "y": top, "xref": "x", "yref": "y", "xanchor": "center"}
             source = data_uri(picture, min(round(1.3 * width), max(picture.shape[1], 224)))
             images.append({"source": source, "sizex": 0.98, "sizey": height, "yanchor": "top", **place})
-            notes.append(
-                {"text": caption and text(caption), "showarrow": False, "yanchor": "bottom", **place}
-            )
+            words = text(caption) if caption else ""
+            notes.append({"text": words, "showarrow": False, "yanchor": "bottom", **place})
         top += height
     figure = go.Figure(layout={"images": images, "annotations": notes}).update_annotations(font_size=11)
     figure.update_xaxes(visible=False, range=[0, columns]).update_yaxes(visible=False, range=[top, 0])
@@ -66,7 +65,9 @@ def heatmaps(maps: Sequence[tuple[str, Explanation]], title: str) -> go.Figure:
     for start in range(0, len(maps), models):
         row = maps[start : start + models]
         pictures += [overlay(found.scan, found.heat) for _, found in row] + [None] * spare
-        captions += [f"{name}: " * (start == 0) + f"{x.label} {x.probability:.0%}" for name, x in row]
+        for name, found in row:
+            verdict = f"{found.label} {found.probability:.0%}"
+            captions.append(f"{name}: {verdict}" if start == 0 else verdict)
         captions += [""] * spare
     return gallery(pictures, captions, title, models + spare)
 
