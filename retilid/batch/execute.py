@@ -7,6 +7,8 @@ from pathlib import Path
 
 import nbformat
 import papermill
+from jupyter_client import AsyncKernelManager
+from jupyter_core.utils import run_sync
 from nbclient.exceptions import DeadKernelError
 from tqdm.auto import tqdm
 
@@ -16,6 +18,7 @@ from retilid.runs import Run
 
 LESSON_ONLY = "lesson"  # the tag of cells that teach or test, and add nothing to a user's results
 NEED_A_SCORE, NEEDS_UMAP = ("04", "06"), "05"
+CONSOLATION = "The model is saved and can predict."
 KERNEL_OPTIONS = [
     "--IPKernelApp.log_level=CRITICAL",
     "--HistoryManager.enabled=False",
@@ -36,18 +39,24 @@ def execute_notebooks(run: Run, data: str | None) -> dict[str, nbformat.Notebook
     if run.metrics["accuracy"] is None:
         sources = {number: path for number, path in sources.items() if number not in NEED_A_SCORE}
     targets = {number: run.files.notebooks / path.name for number, path in sources.items()}
+    kernel = AsyncKernelManager()  # one for them all, as importing torch takes longer than their cells
 
-    def execute_one(number: str) -> None:
-        if not targets[number].exists():
-            notebook = without_lesson(nbformat.read(sources[number], 4))
-            execute(notebook, targets[number], parameters, consolation="The model is saved and can predict.")
-        bar.update()
+    def execute_each(numbers: list[str]) -> None:
+        for number in numbers:
+            if not targets[number].exists():
+                notebook = without_lesson(nbformat.read(sources[number], 4))
+                execute(notebook, targets[number], parameters, CONSOLATION, km=kernel)
+            bar.update()
 
-    with tqdm(None, "Notebooks", len(sources)) as bar, ThreadPoolExecutor(2) as kernels:
-        started = [kernels.submit(execute_one, number) for number in sources if number != NEEDS_UMAP]
-        run.save_feature_space()  # meanwhile, as UMAP spends a minute compiling itself after an install
-        for each in [*started, kernels.submit(execute_one, NEEDS_UMAP)]:
-            each.result()
+    try:
+        with tqdm(None, "Notebooks", len(sources)) as bar, ThreadPoolExecutor(1) as thread:
+            others = thread.submit(execute_each, [number for number in sources if number != NEEDS_UMAP])
+            run.save_feature_space()  # meanwhile, as UMAP spends a minute compiling itself after an install
+            others.result()
+            thread.submit(execute_each, [NEEDS_UMAP]).result()
+    finally:
+        if kernel.has_kernel:
+            run_sync(kernel.shutdown_kernel)(now=True)
     return {number: nbformat.read(target, 4) for number, target in targets.items()}
 
 
