@@ -1,16 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-browser lint lab notebooks figures site
+.PHONY: demo test pytest test-browser lint lab notebooks figures site
 
 demo: .venv/installed  ## The main job on simulated scans, into runs/demo
 	$(BIN)/retilid run --out runs/demo
 
-# nbval works on a copy, so that it trains afresh and leaves a learner's notebooks/runs alone.
-test: lint  ## ruff, mypy, pytest and nbval
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+test: .venv/installed-dev  ## ruff, mypy, pytest and nbval
+	$(MAKE) --jobs 2 lint pytest
+
+# nbval works on a copy, so that it trains afresh and leaves a learner's runs and cache alone.
+# Byte-code is kept even where the environment says not to, or every new process would compile torch again.
+pytest: .venv/installed-dev
 	rm -rf build/nbval && mkdir -p build/nbval && cp notebooks/*.ipynb build/nbval
-	$(BIN)/pytest --nbval-lax --nbval-current-env build/nbval
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= PYTHONPYCACHEPREFIX="$(CURDIR)/build/pycache" \
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder \
+		--nbval-lax --nbval-current-env tests build/nbval
 
 test-browser: .venv/installed-dev  ## The explorers in real JupyterLab; needs chromium on PATH
 	$(BIN)/pip install --editable ".[browser]"

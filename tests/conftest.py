@@ -14,13 +14,6 @@ def pytest_ignore_collect(collection_path, config):
     return True if config.option.markexpr == "cuda" and other_file else None
 
 
-@pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("RETILID_CACHE", str(tmp_path_factory.mktemp("cache")))
-        yield
-
-
 @pytest.fixture(scope="session")
 def quick():
     """Makes settings that train in a second."""

@@ -81,7 +81,8 @@ def test_the_main_job_with_awkward_names(own_folder, quick_flags, tmp_path):
     (own_folder / "CNV").rename(own_folder / "<img src=x> é")
     (own_folder / "DME").rename(own_folder / '=1+"{a}"')
     data, out = own_folder.rename(tmp_path / "<b>my {scans}"), tmp_path / "run {x}"
-    result = command("run", data, "--out", out, *quick_flags)
+    # On so few scans, UMAP is quicker without its compiler. Lesson 5 runs it with one.
+    result = command("run", data, "--out", out, *quick_flags, NUMBA_DISABLE_JIT="1")
     assert result.returncode == 0, result.stderr
 
     notebooks = [nbformat.read(path, 4) for path in sorted(out.glob("notebooks/*.ipynb"))]
@@ -96,17 +97,23 @@ def test_the_main_job_with_awkward_names(own_folder, quick_flags, tmp_path):
     assert pd.read_csv(out / "split.csv")["label"].str.startswith("'=").any()
 
 
-def test_the_main_job_without_labels_and_then_with_a_table(folder, quick_flags, tmp_path):
-    result = command("run", folder / "CNV", "--out", tmp_path, *quick_flags, NUMBA_DISABLE_JIT="1")
-    assert result.returncode == 0, result.stderr
+def test_the_main_job_without_labels_and_then_with_a_table(folder, quick_flags, tmp_path, monkeypatch):
+    def output(*words):
+        result = CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return result.stdout
+
+    monkeypatch.setattr("retilid.analysis.feature_space.umap_layout", lambda features, seed: features[:, :2])
+    output("run", folder / "CNV", "--out", tmp_path, *quick_flags)
     assert sorted(path.name[:2] for path in tmp_path.glob("notebooks/*")) == ["02", "03", "05"]
     assert "No accuracy: no labels" in (tmp_path / "report.html").read_text("utf-8")
 
     rows = [f"{path.name},{'<ab'[row % 3]}" for row, path in enumerate(folder.glob("CNV/*.png"))]
     (tmp_path / "labels.csv").write_text("\n".join(["file,label", *rows]))
     (tmp_path / "notebooks/retilid.py").write_text("raise SystemExit")  # as if the run were someone else's
-    assert "Cross-validated estimate" in command("fit", tmp_path, "--labels", tmp_path / "labels.csv").stdout
-    assert not (tmp_path / "report.html").exists() and command("report", tmp_path).returncode == 0
+    assert "Cross-validated estimate" in output("fit", tmp_path, "--labels", tmp_path / "labels.csv")
+    assert not (tmp_path / "report.html").exists()
+    output("report", tmp_path)
     page = (tmp_path / "report.html").read_text("utf-8")
     assert "<h1>No test set. Cross-validated" in page and "reliability" in page and "<th>&lt;</th>" in page
 

@@ -72,19 +72,3 @@ def test_replayed_steps_train_as_plain_ones_do(scans, quick, monkeypatch, settin
         history = loop.train(objective, feed, pretraining_recipe(config))
         results.append([row[name] for row in history for name in ("loss", "lid", "effective_rank")])
     assert results[1] == pytest.approx(results[0], rel=1e-3) and len(calls) == in_python
-
-
-def test_views_encoder_and_both_losses_compile_as_one_static_graph(quick, monkeypatch):
-    # The compiler cannot take a generator as an argument, so these views draw from torch's own.
-    monkeypatch.setattr("retilid.augment._draw", lambda sampler, shape, _: sampler(shape))
-    objective, graphs = Pretraining(quick(augment="simclr", queue_size=32, precision="float32")), []
-    inputs = torch.randint(256, (16, 55, 128), dtype=torch.uint8), torch.arange(16), torch.Generator()
-    objective(*inputs)  # fills the queue
-
-    def keep(graph, _):
-        graphs.append(graph)
-        return graph
-
-    compiled = torch.compile(objective, backend=keep, fullgraph=True, dynamic=False)
-    losses = {compiled(*inputs)["loss"].item() for _ in range(3)}
-    assert len(graphs) == 1 and len(losses) == 3

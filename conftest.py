@@ -1,0 +1,52 @@
+"""How the tests and the notebooks share workers and caches. The fixtures are in tests/conftest.py."""
+
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+
+from retilid.data.catalogue import SETTLED
+from retilid.data.phantoms import builtin_folder
+
+SHARE_A_RUN = ("02", "03", "04", "05", "06")  # these lessons, of which only one at a time may write to it
+SLOWEST_FIRST = ["lessons", "test_studies", "test_cli", "test_recovery", "test_distributed", "09", "07", "08"]
+
+
+def pytest_configure(config):
+    """Set up the environment that workers, kernels and commands inherit."""
+    if not hasattr(config, "workerinput"):
+        caches = tempfile.TemporaryDirectory()
+        config.add_cleanup(caches.cleanup)
+        os.environ["RETILID_TEST_CACHES"] = caches.name
+        paths = [str(Path(__file__).parent / "tests/startup"), os.environ.get("PYTHONPATH")]
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+
+
+@pytest.hookimpl(tryfirst=True)  # before fixtures and kernels
+def pytest_runtest_setup(item):
+    """The lessons share one cache, so that the phantoms are simulated once. Each worker has another."""
+    is_lesson = item.path.suffix == ".ipynb"
+    cache = Path(os.environ["RETILID_TEST_CACHES"], "lessons" if is_lesson else str(os.getpid()))
+    os.environ["RETILID_CACHE"] = str(cache)
+    if is_lesson and not cache.exists():
+        builtin_folder()
+        time.sleep(SETTLED)  # what is found in younger files is not cached
+
+
+def group_of(item):
+    """The name of the tests that one worker takes together: those of a file, as a rule."""
+    name = item.path.stem
+    if item.path.suffix == ".ipynb":
+        return "lessons" if name[:2] in SHARE_A_RUN else name[:2]
+    return name
+
+
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
+def pytest_collection_modifyitems(config, items):
+    if hasattr(config, "workerinput"):
+        places = {group: place for place, group in enumerate(SLOWEST_FIRST)}
+        items.sort(key=lambda item: places.get(group_of(item), len(places)))
+        for item in items:
+            item.add_marker(pytest.mark.xdist_group(group_of(item)))

@@ -1,0 +1,11 @@
+"""Python runs this at the start of every process that the tests launch.
+
+Importing torch makes a million lasting objects, and the garbage collector spends seconds of each process
+going over them again and again.
+"""
+
+import atexit
+import gc
+
+gc.set_threshold(100_000)
+atexit.register(gc.freeze)
