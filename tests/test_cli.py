@@ -145,14 +145,15 @@ def test_notebook_parameters_come_from_the_latest_cell_and_are_checked(folder):
         job_after("# Parameters:\nbetta = 0")
 
 
-def test_the_wheel_carries_the_notebooks_and_the_report_template(tmp_path):
+def test_the_wheel_carries_every_module_the_notebooks_and_the_report_template(tmp_path):
     project = Path(__file__).parents[1]
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=project, check=True
     )
     names = zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
     notebooks = [f"retilid/notebooks/{path.name}" for path in (project / "notebooks").glob("*.ipynb")]
-    assert {*notebooks, "retilid/batch/report.html"} <= set(names)
+    modules = [path.relative_to(project).as_posix() for path in project.glob("retilid/**/*.py")]
+    assert {*modules, *notebooks, "retilid/batch/report.html"} <= set(names)
 
 
 @pytest.mark.parametrize("by", ["scan", "folder"])
