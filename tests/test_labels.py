@@ -150,11 +150,19 @@ def test_windows_1252_may_have_accents_in_paths_and_notes(few, tmp_path):
             "Patienten-Nr.",
             "hospital no",
             "case_id",
+            "Patient ID No",
+            "patient_hash",
         ),
     ],
 )
 def test_the_patient_s_column_under_its_many_names(few, tmp_path, heading):
     assert labelled(few, tmp_path / "t.csv", CLEAN.replace("patient", heading)) == EXPECTED
+
+
+@pytest.mark.parametrize(("file", "label"), [("Image Path", "class_name"), ("image_id", "label")])
+def test_the_file_and_the_label_under_other_names(few, tmp_path, file, label):
+    text = CLEAN.replace("file", file, 1).replace("label", label, 1)
+    assert labelled(few, tmp_path / "t.csv", text) == EXPECTED
 
 
 def test_the_notes_say_which_columns_were_used_and_which_ignored(few, tmp_path):

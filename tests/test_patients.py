@@ -202,6 +202,7 @@ scan_{i}_{eye}
 {t:%Y%m%d}_{j:03}
 {t:%Y%m%d_%H%M%S}_{s}
 Screenshot {t:%Y-%m-%d at %H.%M.%S} ({s})
+Bildschirmfoto {t:%Y-%m-%d um %H.%M.%S} ({s})
 batch{v}/{j}
 img{j:03}
 {j}_resized
@@ -221,7 +222,9 @@ def test_counters_are_no_patients(name):
     assert set(table["patient"]) == {""} and not table["leak"].any() and table["group"].nunique() >= 6
 
 
-@pytest.mark.parametrize("name", ["img{j:03}", "scan_{j}", "{c}{j}.jpg", "{site}_{j}"])
+@pytest.mark.parametrize(
+    "name", ["img{j:03}", "scan_{j}", "{c}{j}.jpg", "{site}_{j}", "hospital{v}_{i}", "201{s}_{i}"]
+)
 def test_counted_scans_can_be_divided(name):
     table = split_of(written("{c}/" + name))
     assert table["group"].is_unique and table["split"].eq("test").sum() == 20
@@ -233,6 +236,14 @@ def test_folders_that_are_numbered_afresh_in_each_split_are_no_leak():
     )
     assert not table["leak"].any() and table["group"].nunique() == 24
     assert "cannot be checked" in audit.patient_cautions(table)[-1]
+
+
+@pytest.mark.parametrize("name", ["{c} {in_class}/{s}", "{in_class}/{hash}"])
+def test_patients_that_are_numbered_afresh_in_each_class_are_no_leak(name):
+    table = written("{c}/" + name)
+    sides = np.where(table["truth"].isin([0, 11]), "test/", "train/")  # AMD's first, and DME's last
+    table = split_of(table.assign(file=sides + table["file"]))
+    assert not table["leak"].any() and same(table["group"], table["truth"])
 
 
 def test_a_given_split_is_not_emptied_for_words_that_occur_all_over_it():
@@ -315,6 +326,14 @@ def test_inspect_shows_the_inference_and_a_table_overrules_it(tmp_path):
     scans = with_table(scans, tmp_path, patient=["0041", "41", "41.0", *"abcde"])
     assert scans.table["group"].tolist() == [0, 0, 0, 1, 2, 3, 4, 5]
     assert "inferred" not in report(scans) and "0041 and 41 and 41.0" in report(scans)
+
+
+def test_an_inferred_patient_does_not_change_the_labelling_that_earlier_runs_recorded(tmp_path):
+    scans = retilid.load_scans(tree(tmp_path / "data", *written(SCHEMES[0], 4, 2)["file"]))
+    said = scans.table[["label"]].assign(patient="", split="")
+    for patient in "", scans.table["patient"]:
+        recorded = hashlib.sha256(said.assign(patient=patient).to_json().encode()).hexdigest()
+        assert with_table(scans, tmp_path, patient=patient).labelling == recorded
 
 
 def test_inspect_does_not_say_none_of_what_it_cannot_check(tmp_path):

@@ -7,12 +7,20 @@ from retilid.data.layouts import SPLITS
 from retilid.data.workbooks import UNCALCULATED
 
 PERSON = "(patient(s|en)?|paciente|paziente|pat|pt|subject|subj|participant|person)"
-NUMBER = "(id|identifier|no|nr|num|number|code|key|uid|mrn)"
+NUMBER = "(id|identifier|no|nr|num|number|code|key|uid|hash|mrn)+"
 QUALIFIER = "(anon(ymi[sz]ed|ymous)?|pseudo(nymi[sz]ed)?|deid(entified)?|unique|study|hospital)?"
 # Each column's headings, best first, as patterns for their letters and digits in lower case.
 HEADINGS = {
-    "file": ["file", "filename", "filepath", "path", "image", "imagename"],
-    "label": ["label", "class", "diagnosis", "disease"],
+    "file": [
+        "file",
+        "filename",
+        "filepath",
+        "path",
+        "image",
+        "imagename",
+        "(image|img|scan)(file|name|path|id)*",
+    ],
+    "label": ["label", "class", "diagnosis", "disease", "(label|class)name"],
     "slice": ["slice"],
     "patient": [
         *("patient", "patientid", "subject", "subjectid"),

@@ -95,7 +95,8 @@ def _is_date(column: Column, before: Column | None) -> bool:
     if column.all_match(names.DIGITS_DATE):
         return True
     if column.all_match(names.RECENT_YEAR):
-        return column.class_overlap > APART and (column.in_folder or len(column.distinct) < MANY)
+        few = column.in_folder or len(column.distinct) < MANY
+        return column.class_overlap > (APART if few else SHARED)
     scattered = max(column.numbers) - min(column.numbers) > 3 * len(column.numbers)
     if before and before.kind == "date" and column.all_match(names.CLOCK):
         moments = set(zip(before.values, column.values, strict=True))
@@ -171,6 +172,22 @@ def _likeliest(candidates: list[Column], files: int) -> Column:
     return best
 
 
+def _within(places: list[str], patients: list[str]) -> list[str]:
+    return [f"{place}/{patient}" for place, patient in zip(places, patients, strict=True)]
+
+
+def _numbered_afresh(column: Column, splits: list[str], whole_names: list[str]) -> list[str]:
+    """The patients of a given split, whose numbering may start again in each class or split.
+
+    It does where whole names recur, or where classes have the same numbers and divide them differently.
+    """
+    patients, by_class = column.values, _within(column.labels, column.values)
+    own_way = column.class_overlap > SHARED and overlap(by_class, splits) == 0 < overlap(patients, splits)
+    if own_way or overlap(whole_names, column.labels) > SHARED:
+        patients = by_class
+    return _within(splits, patients) if overlap(whole_names, splits) > SHARED else patients
+
+
 def _scheme_patients(paths: list[File], minority: bool) -> list[str]:
     labels, splits = [path.label for path in paths], [path.split for path in paths]
     whole_names = [path.name for path in paths]
@@ -185,12 +202,9 @@ def _scheme_patients(paths: list[File], minority: bool) -> list[str]:
     everywhere = best.class_overlap > SHARED and overlap(best.values, splits) > SHARED
     if everywhere and best.kind != "patient" and (best.kind == "word" or len(best.distinct) < MANY):
         return [""] * len(paths)  # devices or sites, for which a given split would lose its training scans
-    patients = best.values
-    for places in (labels, splits):
-        # Where whole names recur in a given split, the numbering starts afresh in each class or split.
-        if any(splits) and best.counts_from_one and overlap(whole_names, places) > SHARED:
-            patients = [f"{place}/{patient}" for place, patient in zip(places, patients, strict=True)]
-    return patients
+    return (
+        _numbered_afresh(best, splits, whole_names) if any(splits) and best.counts_from_one else best.values
+    )
 
 
 def _without_descriptions(paths: list[names.Fields]) -> list[names.Fields]:

@@ -14,7 +14,8 @@ def _any_of(*lines: str) -> str:
 EYES = _any_of("od os ou oi og re le rt lt l r left right links rechts 左眼? 右眼?")
 COUNTED = _any_of(  # a short number after one of these counts something other than patients
     "slices? bscans? frames? layer section visit session ses run",
-    "day week month year fu followup timepoint batch part set fold export site cent(?:er|re) grade stage",
+    "day week month year fu followup timepoint batch part set fold export grade stage",
+    "site cent(?:er|re) hospital clinic device scanner machine",
 )
 PICTURES = _any_of("im img images? scans? pic picture photo dscn? file screenshot capture sample")
 ALTERED = _any_of(
@@ -39,7 +40,8 @@ MONTH = _any_of(
     "oct(?:ober)? nov(?:ember)? dec(?:ember)?",
 )
 YEAR, MM, DD = r"(?:19|20)\d\d", r"(?:0[1-9]|1[0-2])", r"(?:0[1-9]|[12]\d|3[01])"
-TIME = r"(?:(?:[T _-]| at )[ 0-2]?\d[-.:_h][ 0-5]\d[-.:_m][ 0-5]\d(?: ?[AP]M)?|T\d{4,6}Z?)?"
+AT = r"(?:[T _-]| [^\W\d_]{1,4} )"  # between a date and its time; screenshots have "at", "um" or "alle"
+TIME = rf"(?:{AT}[ 0-2]?\d[-.:_h][ 0-5]\d[-.:_m][ 0-5]\d(?: ?[AP]M)?|T\d{{4,6}}Z?)?"
 DATES = [  # Digits alone, as in 20210304, could be an id. Only a whole column of them can tell.
     re.compile(rf"(?<!\d)(?:{date}){TIME}(?!\d)", re.I)
     for date in (
@@ -53,7 +55,7 @@ DIGITS_DATE = rf"{YEAR}{MM}{DD}(?:\d{{4}}|\d{{6,9}})?|{DD}{DD}{YEAR}"
 SHORT_DATE = rf"\d\d{MM}{DD}|{DD}{DD}\d\d|{YEAR}{MM}"
 RECENT_YEAR = r"199\d|20[0-3]\d"
 CLOCK = r"(?:[01]\d|2[0-3])[0-5]\d(?:[0-5]\d)?"
-MOMENT = rf"({YEAR}[-_.]?{MM}[-_.]?{DD}(?:[T _-]| at )?[0-2]\d[-_.h]?[0-5]\d[-_.m]?[0-5]\d)"  # to the second
+MOMENT = rf"({YEAR}[-_.]?{MM}[-_.]?{DD}{AT}?[0-2]\d[-_.h]?[0-5]\d[-_.m]?[0-5]\d)"  # to the second
 DATE_MARK = "\0"  # no path can hold it
 NOT_IDS = re.compile(r"\d+(?:\.\d+){5,}|(?<![^\W_])\d+(?:\.\d+)?(?:x\d+|mm)+(?![^\W_])", re.I)  # UIDs, sizes
 UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"

@@ -14,7 +14,7 @@ from retilid.data.cache import scans_entry
 from retilid.data.catalogue import catalogue, check_readable, notes_on
 from retilid.data.finding import find_files
 from retilid.data.formats import read_scan
-from retilid.data.groups import find_groups, link
+from retilid.data.groups import find_groups, is_inferred, link
 from retilid.data.images import cached_images
 from retilid.data.labels import apply_labels
 from retilid.data.layouts import places
@@ -79,12 +79,21 @@ class Scans:
 
     @property
     def labelling(self) -> str | None:
-        """Changes with what a label table says, and not with how it was saved. None without a table."""
-        return digest(self.table[["label", "patient", "split"]]) if self.from_table else None
+        """Changes with what a label table says, and not with how it was saved or with what is inferred.
+
+        None without a table.
+        """
+        if not self.from_table:
+            return None
+        return digest(self.table.assign(patient=self.table["stated"])[["label", "patient", "split"]])
 
     def labelled(self, labels: Paths) -> "Scans":
         """The same scans with the labels of one or more CSV or xlsx tables, and no others."""
-        table, notes = apply_labels(self.table, list(dict.fromkeys(as_paths(labels))), self.classes)
+        paths, known = list(dict.fromkeys(as_paths(labels))), self.table["patient"]
+        certain = self.table.assign(patient=known.mask(is_inferred(self.table), ""))
+        table, notes = apply_labels(certain, paths, self.classes)
+        stated = table["patient"]
+        table = table.assign(stated=stated, patient=stated.mask(stated == "", known))
         table = reconsider(table, self.classes)
         table["group"] = find_groups(table)
         return replace(self, table=table, from_table=True, notes=(*self.notes, *notes))
