@@ -56,7 +56,9 @@ def _lost_labels(run: Run, split: Split) -> list[str]:
     lost = (run.partition.labelled & ~split.labelled).sum()
     if not lost:
         return []
-    return [f"{lost:,} scans that had a label before have none in these tables. Give their table too, to use them."]
+    return [
+        f"{lost:,} scans that had a label before have none in these tables. Give their table too, to use them."
+    ]
 
 
 def deliver(run: Run, scans: Scans, split: Split, record: dict[str, Any]) -> None:
@@ -69,7 +71,14 @@ def deliver(run: Run, scans: Scans, split: Split, record: dict[str, Any]) -> Non
         delivery = train_and_score(task)
         table = scans.listing(split)
         conflicting = table["label"].where(split.labelled).groupby(table["copy"]).transform("nunique") > 1
-        delivery.metrics |= {"conflicting_labels": int(conflicting.sum()), "size_predicts_label": size_shortcut(table)}
+        delivery.metrics |= {
+            "conflicting_labels": int(conflicting.sum()),
+            "size_predicts_label": size_shortcut(table),
+        }
     collapsed = has_collapsed(run.features()[split.pretraining])
-    delivery.metrics = {"accuracy": None, "simulated": scans.simulated, "collapsed": collapsed} | delivery.metrics
+    delivery.metrics = {
+        "accuracy": None,
+        "simulated": scans.simulated,
+        "collapsed": collapsed,
+    } | delivery.metrics
     run.files.replace_results(record, split, delivery)

@@ -201,7 +201,9 @@ class Run:
             scans = identify(scans)
             table = pool(scans, by, self.classes)
             if by != "folder" and scans[by].eq("").any():
-                notes.append(f"The {by} of {scans[by].eq('').sum():,} scan(s) is unknown, so they were not pooled by it.")
+                notes.append(
+                    f"The {by} of {scans[by].eq('').sum():,} scan(s) is unknown, so they were not pooled by it."
+                )
         table.attrs["problems"] = scans["problem"][scans["problem"] != ""].tolist()
         table.attrs["notes"] = notes
         return table
