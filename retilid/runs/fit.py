@@ -56,9 +56,7 @@ def _lost_labels(run: Run, split: Split) -> list[str]:
     lost = (run.partition.labelled & ~split.labelled).sum()
     if not lost:
         return []
-    return [
-        f"{lost:,} scans that had a label before have none in these tables. Give their table too, to use them."
-    ]
+    return [f"{lost:,} scans that had a label before have none in these tables. Add their table to use them."]
 
 
 def deliver(run: Run, scans: Scans, split: Split, record: dict[str, Any]) -> None:

@@ -201,9 +201,7 @@ class Run:
             scans = identify(scans)
             table = pool(scans, by, self.classes)
             if by != "folder" and scans[by].eq("").any():
-                notes.append(
-                    f"The {by} of {scans[by].eq('').sum():,} scan(s) is unknown, so they were not pooled by it."
-                )
+                notes.append(f"{scans[by].eq('').sum():,} scan(s) of no known {by} were not pooled by one.")
         table.attrs["problems"] = scans["problem"][scans["problem"] != ""].tolist()
         table.attrs["notes"] = notes
         return table
