@@ -30,6 +30,7 @@ from retilid.runs.export import export_classifier, export_encoder
 from retilid.runs.folder import Busy, RunFolder
 from retilid.runs.migrations import as_first_read
 from retilid.training.feed import infer
+from retilid.training.pretraining import HISTORY_COLUMNS
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -74,6 +75,8 @@ class Run:
 
     @property
     def history(self) -> pd.DataFrame:
+        if not self.config.epochs:
+            return pd.DataFrame(columns=HISTORY_COLUMNS)
         return self.files.read_history()
 
     @property
