@@ -69,7 +69,8 @@ class Config:
             object.__setattr__(self, name, typed(name, getattr(self, name), kind))
         for names, allowed, expected in _RANGES:
             for name in names.split():
-                if not allowed(value := getattr(self, name)):
+                value = getattr(self, name)
+                if not allowed(value):
                     raise RetilidError(f"{name} must be {expected}, not {value}.")
         object.__setattr__(self, "encoder", full_name(self.encoder))
         self._check_neighbours()
@@ -110,6 +111,7 @@ class Config:
 
 SETTINGS: dict[str, Any] = {field.name: field.type for field in fields(Config)}
 
+TRUTHS = {"true": True, "false": False}
 _RANGES: list[tuple[str, Any, str]] = [
     ("height width", lambda x: 32 <= x <= 2048, "from 32 to 2048"),
     ("k batch_size projector_width", lambda x: x >= 2, "2 or more"),
@@ -129,7 +131,7 @@ def typed(name: str, value: Any, kind: Any) -> Any:
         return value
     if isinstance(value, str | PathLike):
         with suppress(KeyError, TypeError, ValueError):
-            value = {"true": True, "false": False}[str(value).lower()] if kind is bool else kind(value)
+            value = TRUTHS[str(value).lower()] if kind is bool else kind(value)
     accepted, expected = {
         bool: (bool, "true or false"),
         int: (Integral, "a whole number"),
@@ -198,7 +200,7 @@ PRESETS = {
         weights="pretrained",
         k=32,
         batch_size=64,
-        base_lr=2e-4,
+        base_lr=4e-4,
         finetune_lr=5e-5,
     ),
     "study": replace(_DEMO, epochs=12, k=32, beta=0.005, queue_size=256, classifier="probe"),

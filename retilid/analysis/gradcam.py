@@ -24,7 +24,8 @@ def gradcam(classifier: Classifier, views: Tensor, targets: Tensor) -> Tensor:
     """
     outputs: list[Tensor] = []
     layer = classifier.encoder.gradcam_layer(views.shape[2])
-    with torch.enable_grad(), layer.register_forward_hook(lambda _, __, output: outputs.append(output)):
+    hook = layer.register_forward_hook(lambda layer, inputs, output: outputs.append(output))
+    with hook, torch.enable_grad():
         logits = classifier.eval()(views.detach().requires_grad_())
         (features,) = outputs  # (n, channels, rows, columns)
         (gradient,) = torch.autograd.grad(logits.gather(1, targets[:, None]).sum(), features)

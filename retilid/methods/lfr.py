@@ -66,7 +66,8 @@ class LFR(Method):
             target.load_state_dict(candidates[index].state_dict())
 
     def forward(self, scans: Tensor, rng: Generator, clock: Clock) -> tuple[Tensor, Tensor]:
-        x, encoder_s_turn = plain_views(scans, self.config), clock.steps % 2 == 0
+        x = plain_views(scans, self.config)
+        encoder_s_turn = clock.steps % 2 == 0
         if clock.steps == 0:
             self.choose_targets(x)
         with mixed_precision(x.device, self.config), torch.set_grad_enabled(encoder_s_turn):

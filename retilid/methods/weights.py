@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import warnings
 from argparse import Namespace
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -34,14 +35,10 @@ def starting_encoder(config: Config) -> Encoder:
     """The encoder before pre-training. Random weights come from torch's global generator."""
     if config.weights == "random":
         return Encoder(config)
-    if config.weights in PUBLISHED:
-        return _from_hub(config)
-    file = Path(config.weights).expanduser()
-    if not file.is_file():
-        raise RetilidError(
-            f"weights must be pretrained, imagenet, random or a file, and there is no file {file}."
-        )
-    return _from_file(config, file)
+    with warnings.catch_warnings():
+        # timm warns about its own insides as it resizes a Swin's position tables.
+        warnings.filterwarnings("ignore", module="timm.layers.interpolate")
+        return _from_hub(config) if config.weights in PUBLISHED else _from_file(config)
 
 
 def _from_hub(config: Config) -> Encoder:
@@ -59,8 +56,13 @@ def _from_hub(config: Config) -> Encoder:
         ) from error
 
 
-def _from_file(config: Config, file: Path) -> Encoder:
+def _from_file(config: Config) -> Encoder:
     """Strictly: timm's own loader would leave missing layers random without a word."""
+    file = Path(config.weights).expanduser()
+    if not file.is_file():
+        raise RetilidError(
+            f"weights must be pretrained, imagenet, random or a file, and there is no file {file}."
+        )
     state, about = _read(file)
     encoder = Encoder(config, pretrained_cfg_overlay=about)
     backbone, record = encoder.backbone, encoder.backbone.pretrained_cfg

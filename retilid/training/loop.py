@@ -91,7 +91,8 @@ def train(
     steps = recipe.steps_per_epoch(len(feed))
     batch_size = min(recipe.batch_size, len(feed) - len(feed) % processes())
 
-    done, quiet = len(progress.history) * steps + progress.step, {} if is_leader() else {"disable": True}
+    done = len(progress.history) * steps + progress.step
+    quiet = {} if is_leader() else {"disable": True}
     bar = tqdm(None, recipe.name, recipe.epochs * steps, initial=done, mininterval=0.5, **quiet)
     with bar, cudnn_settings(autotune=True), reusing_memory(feed.device):
         for epoch in range(len(progress.history), recipe.epochs):
@@ -104,7 +105,8 @@ def train(
 
             for scans, positions in feed.batches(order[progress.step :, own_rows()]):
                 objective.clock = Clock(epoch * steps + progress.step, epoch + progress.step / steps)
-                terms = step(scans, positions, rate := recipe.rate(objective.clock.steps, steps))
+                rate = recipe.rate(objective.clock.steps, steps)
+                terms = step(scans, positions, rate)
                 objective.observe()
                 progress.totals = {name: progress.totals.get(name, 0) + term for name, term in terms.items()}
                 progress.step, progress.seconds = progress.step + 1, time.perf_counter() - started
@@ -135,9 +137,9 @@ def _kind_of_step(recipe: Recipe, device: torch.device) -> type[Step]:
 def _check_finite(progress: Progress, model: nn.Module, recipe: Recipe, path: Path | None) -> None:
     """Stop before a bad state can replace a good checkpoint. The last step can spoil the weights unseen."""
     weights = torch.stack([value.sum().float() for value in model.state_dict().values() if value.numel()])
-    if bad := [
-        name for name, x in (progress.totals | {"weights": weights}).items() if not x.isfinite().all()
-    ]:
+    watched = progress.totals | {"weights": weights}
+    bad = [name for name, values in watched.items() if not values.isfinite().all()]
+    if bad:
         kept = f" The last checkpoint is intact in {path.parent}." if path and path.exists() else ""
         raise RetilidError(
             f"{recipe.name} stopped in epoch {len(progress.history) + 1}, with non-finite {', '.join(bad)}."

@@ -44,7 +44,8 @@ class Pretraining(Objective):
 
     def forward(self, scans: Tensor, positions: Tensor, rng: Generator) -> dict[str, Tensor]:
         ssl_loss, y = self.method(scans, rng, self.clock)
-        y, beta = gather(y), self.config.beta * (self.clock.epochs >= self.config.lid_delay)
+        y = gather(y)
+        beta = self.config.beta if self.clock.epochs >= self.config.lid_delay else 0.0
         lid_term = self.regularizer(y if beta else y.detach())  # at beta 0 it only keeps the record
         self.features = y.detach()
         return {"ssl_loss": ssl_loss, "lid_term": lid_term, "loss": ssl_loss - beta * lid_term}

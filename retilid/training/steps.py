@@ -46,7 +46,8 @@ class Replayed(Step):
     def __call__(self, scans: Tensor, positions: Tensor, rate: float) -> Terms:
         self.optimizer.param_groups[0]["lr"].fill_(rate)
         if self.warmed < WARM_STEPS:
-            self.warmed += bool(self.model.steady)
+            if self.model.steady:
+                self.warmed += 1
             return self.warm_up(scans, positions)
         if self.replay is None:
             self.inputs = scans.clone(), positions.clone()
