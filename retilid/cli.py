@@ -100,6 +100,8 @@ def _pretrain(data: str | None, labels: Path | None, config: Config, out: Path |
     if not distributed.is_leader():
         raise typer.Exit
     os.environ.pop("WORLD_SIZE", None)  # the notebooks' kernels are no part of a torchrun job
+    for note in result.own_part(scans).notes[len(scans.notes) :]:
+        print(note)
     _announce(result, scans.notes)
     return result
 

@@ -5,6 +5,7 @@ import re
 import shutil
 from pathlib import Path
 from pkgutil import resolve_name
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -15,6 +16,8 @@ from safetensors.numpy import save_file
 import retilid
 from retilid import RetilidError, Run, course, summary
 from retilid.batch.execute import notebook_folder
+from retilid.runs.identity import folder_in, saved_settings
+from retilid.runs.migrations import format_3_name
 
 FORMAT_3 = Path(__file__).parent / "format-3"
 
@@ -77,6 +80,19 @@ def test_a_format_3_run_keeps_its_scans_though_more_files_are_now_read(run, own_
     (own_folder / "CNV/passed-over.webp").rename(own_folder / "CNV/added.png")
     with pytest.raises(RetilidError, match="are new"):
         fitted.scans()
+
+
+def test_format_3_s_own_name_for_a_run_is_still_found(run, scans, quick, tmp_path, monkeypatch):
+    named = SimpleNamespace(name="simulated", fingerprint="abc", labelling=None)
+    assert (
+        format_3_name(named, saved_settings(retilid.preset("fast")))
+        == "simulated-simclr-regnety_002-bf55e242"
+    )  # as released
+    monkeypatch.chdir(tmp_path)
+    copy = shutil.copytree(run.folder, Path("runs", format_3_name(scans, saved_settings(quick()))))
+    assert retilid.pretrain(scans, quick()).folder == copy
+    run.split.assign(pretraining="train").to_csv(copy / "split.csv", index=False)
+    assert folder_in(Path("runs"), scans, quick()) != copy
 
 
 def test_what_the_released_lessons_import_is_still_there():

@@ -48,7 +48,7 @@ def _relabel(run: Run, scans: Scans, labels: Paths) -> Split:
     earlier = table["pretraining"].replace("dropped", "train")  # leaks are found afresh
     table["split"] = table["split"].where(table["split"] != "", earlier)
     if table["patient"].tolist() == scans.table["patient"].tolist():
-        table["patient"] = run.split["patient"]
+        table["patient"] = run.split["patient"].where(run.split["patient"] != "", table["patient"])
     return Split.draw(table.assign(group=find_groups(table)), 0, run.config.drop_leaks).check_learnable()
 
 

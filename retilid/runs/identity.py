@@ -66,6 +66,16 @@ def run_name(scans: Scans, config: Config, digests: Mapping[str, str] | None = N
     return f"{scans.name}-{method}-{config.encoder}-{digest}"
 
 
+def folder_in(parent: Path, scans: Scans, config: Config, digests: Mapping[str, str] | None = None) -> Path:
+    """Where this run belongs among others. One of format 3 serves, if it would be made alike today."""
+    earlier = RunFolder(parent / migrations.format_3_name(scans, saved_settings(config)))
+    if earlier.begun and not weights_digest(config) and not migrations.is_read_otherwise(scans):
+        then, now = earlier.read_split().table["pretraining"], scans.split(config).table["split"]
+        if then.tolist() == now.tolist():
+            return earlier.path
+    return parent / run_name(scans, config, digests)
+
+
 def matching_run(folder: RunFolder, scans: Scans, config: Config) -> Run | None:
     """The run that was begun in this folder, or None if there is none. Any other contents are refused."""
     path = folder.path
@@ -102,8 +112,8 @@ def _changed_data(run: Run, scans: Scans, config: Config) -> list[str]:
     differences = []
     if run.data["fingerprint"] != scans.fingerprint:
         differences.append(f"other data ({run.difference(scans)})")
-    if migrations.learnt_from_whole_pages(run.data, scans):
-        differences.append("whole viewer pages in place of their B-scans")
+    if "read_by_format" in run.data and migrations.is_read_otherwise(scans):
+        differences.append("an earlier reading of its viewers' pages or .e2e files")
     if run.data["weights"] and weights_digest(config) not in (None, run.data["weights"]):
         differences.append(f"other weights than {config.weights} now holds")
     return differences

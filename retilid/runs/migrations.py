@@ -1,5 +1,6 @@
 """All that differs between the run folders of earlier releases and today's."""
 
+import hashlib
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,13 @@ from retilid.errors import RetilidError
 FORMAT = 4
 # Format 3 read files of these suffixes, and DICOM files with none or with a number.
 READ_BY_FORMAT_3 = re.compile(r"(\.(jpe?g|png|bmp|tiff?|dcm|dicom|vol|e2e|\d+)|(^|/)[^./]*)$", re.IGNORECASE)
+UNNAMED_BY_FORMAT_3 = [
+    ("lid_delay", 0),
+    ("lid_normalize", False),
+    ("lid_skip_partner", False),
+    ("finetune_augment", "oct"),
+    ("self_training", True),
+]
 
 
 def upgraded_record(record: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -34,8 +42,17 @@ def upgraded_split(table: pd.DataFrame) -> pd.DataFrame:
     return table.assign(inferred="", volume=table["file"].where(table["slice"] != "", ""))
 
 
-def learnt_from_whole_pages(data: dict[str, Any], scans: Scans) -> bool:
-    return "read_by_format" in data and bool(scans.table["page"].any())
+def format_3_name(scans: Scans, settings: dict[str, Any]) -> str:
+    """What a run was called when no folder was given."""
+    named = {name: value for name, value in settings.items() if (name, value) not in UNNAMED_BY_FORMAT_3}
+    key = (scans.fingerprint, named, *filter(None, [scans.labelling]))
+    digest = hashlib.sha256(repr(key).encode()).hexdigest()[:8]
+    return f"{scans.name}-{settings['method']}-{settings['encoder']}-{digest}"
+
+
+def is_read_otherwise(scans: Scans) -> bool:
+    """Format 3 took a viewer's page whole, and had other grey levels for E2E."""
+    return bool((scans.table["page"] | scans.table["file"].str.lower().str.endswith(".e2e")).any())
 
 
 def as_first_read(scans: Scans, data: dict[str, Any], split: pd.DataFrame) -> Scans:

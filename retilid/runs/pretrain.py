@@ -14,7 +14,7 @@ from retilid.devices import pick_device
 from retilid.errors import RetilidError
 from retilid.runs.fit import deliver
 from retilid.runs.folder import RunFolder
-from retilid.runs.identity import describe, matching_run, run_name, saved_settings
+from retilid.runs.identity import describe, folder_in, matching_run, saved_settings
 from retilid.runs.run import Run
 from retilid.training.checkpoints import History
 from retilid.training.feed import Feed, infer
@@ -39,7 +39,7 @@ def pretrain(
     scans = scans if isinstance(scans, Scans) else load_scans(scans)
     config = config or preset(default_preset(scans.own_data))
     device = pick_device(config.device)
-    folder = RunFolder(Path(out).expanduser() if out else Path("runs", run_name(scans, config)))
+    folder = RunFolder(Path(out).expanduser() if out else folder_in(Path("runs"), scans, config))
 
     # Whatever can fail does so before the folder is tied to its settings: the split, the scans, a download.
     run = matching_run(folder, scans, config)

@@ -21,7 +21,7 @@ from retilid.methods.encoders import Encoder
 from retilid.recipes import own_method
 from retilid.runs import Run
 from retilid.runs.folder import RunFolder
-from retilid.runs.identity import run_name
+from retilid.runs.identity import folder_in
 from retilid.runs.pretrain import pretrain
 from retilid.studies.models import training_features, training_lids
 from retilid.training.pretraining import Pretraining, pretraining_recipe
@@ -42,8 +42,8 @@ class Job:
     @classmethod
     def of(cls, scans: Scans, config: Config, control: str, runs: Path, digests: dict[str, str]) -> "Job":
         supervised = control == "supervised"
-        name = run_name(scans, config, digests)
-        return cls(config, supervised, runs / (f"{name}-supervised" if supervised else name))
+        folder = folder_in(runs, scans, config, digests)
+        return cls(config, supervised, Path(f"{folder}-supervised") if supervised else folder)
 
     @property
     def done(self) -> bool:
@@ -51,7 +51,7 @@ class Job:
 
     def do(self, scans: Scans) -> pd.DataFrame:
         """Train, or resume, and save the scores. A run's scores take in those of its untrained start."""
-        if not self.folder.name.startswith(run_name(scans, self.config)):
+        if not self.folder.name.startswith(folder_in(self.folder.parent, scans, self.config).name):
             raise RetilidError(
                 "The scans, labels, weights or code changed during the study. Restore them, or start anew."
             )
