@@ -76,7 +76,7 @@ class Run:
     @property
     def history(self) -> pd.DataFrame:
         if not self.config.epochs:
-            return pd.DataFrame(columns=HISTORY_COLUMNS)
+            return pd.DataFrame(columns=HISTORY_COLUMNS, dtype=float)
         return self.files.read_history()
 
     @property
