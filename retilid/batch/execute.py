@@ -17,7 +17,7 @@ from retilid.files import write_text
 from retilid.runs import Run
 
 LESSON_ONLY = "lesson"  # the tag of cells that teach or test, and add nothing to a user's results
-NEED_A_SCORE, NEEDS_UMAP = ("04", "06"), "05"
+NEED_A_SCORE, NEEDS_EPOCHS, NEEDS_UMAP = ("04", "06"), "03", "05"
 CONSOLATION = "The model is saved and can predict."
 KERNEL_OPTIONS = [
     "--IPKernelApp.log_level=CRITICAL",
@@ -38,6 +38,8 @@ def execute_notebooks(run: Run, data: str | None) -> dict[str, nbformat.Notebook
     sources = {path.name[:2]: path for path in sorted(notebook_folder().glob("0[2-6]_*.ipynb"))}
     if run.metrics["accuracy"] is None:
         sources = {number: path for number, path in sources.items() if number not in NEED_A_SCORE}
+    if not run.config.epochs:
+        del sources[NEEDS_EPOCHS]
     targets = {number: run.files.notebooks / path.name for number, path in sources.items()}
     kernel = AsyncKernelManager()  # one for them all, as importing torch takes longer than their cells
 
