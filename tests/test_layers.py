@@ -137,6 +137,7 @@ def test_a_dead_layer_is_noted_and_spoils_no_other():
         (torch.eye(6), {}, "one less than the 6 rows"),
         (torch.eye(6), {"layers": ["relu"]}, "Unknown layer 'relu'"),
         ((torch.eye(6), torch.eye(5)), {}, "tensors of one length"),
+        (TensorDataset(torch.eye(6)), {}, "Put it in a DataLoader"),
         ("scans", {}, "inputs must be a tensor"),
     ],
 )

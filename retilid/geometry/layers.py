@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
+from torch.utils.data import Dataset
 
 from retilid.errors import RetilidError, check_choice
 from retilid.geometry.estimators import check_options, lid
@@ -131,6 +132,8 @@ def _as_inputs(inputs: Any) -> Inputs:
         return Inputs(inputs)
     if isinstance(inputs, Mapping):
         return Inputs(kwargs=dict(inputs))
+    if isinstance(inputs, Dataset):
+        raise RetilidError("inputs is a Dataset. Put it in a DataLoader.")
     try:  # a loader's batches, without any labels that follow them
         batches = [batch[0] if isinstance(batch, list | tuple) else batch for batch in inputs]
         if isinstance(batches[0], Mapping):
