@@ -10,10 +10,11 @@ test: .venv/installed-dev  ## ruff, mypy, pytest and nbval
 	$(MAKE) --jobs 2 lint pytest
 
 # nbval works on a copy, so that it trains afresh and leaves a learner's runs and cache alone.
+# A process gets one thread; numba would hand torch more once UMAP has run.
 # Byte-code is kept even where the environment says not to, or every new process would compile torch again.
 pytest: .venv/installed-dev
 	rm -rf build/nbval && mkdir -p build/nbval && cp notebooks/*.ipynb build/nbval
-	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= PYTHONPYCACHEPREFIX="$(CURDIR)/build/pycache" \
+	OMP_NUM_THREADS=1 NUMBA_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= PYTHONPYCACHEPREFIX="$(CURDIR)/build/pycache" \
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder \
 		--nbval-lax --nbval-current-env tests build/nbval
 
