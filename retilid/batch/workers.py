@@ -48,14 +48,17 @@ def run_jobs(study: Study, jobs: dict[Job, str], devices: list[str]) -> dict[str
 
     def work(device: str) -> None:
         kernel = AsyncKernelManager()
-        kernels.append(kernel)
         for job in _take_until_empty(waiting):
             if not kernel.has_kernel:
+                kernels.append(kernel)
                 run_sync(kernel.start_kernel)(extra_arguments=KERNEL_OPTIONS, env=environment)
             failure = _try_job(study, job, device, kernel)
             if failure:
                 failures[jobs[job]] = failure
-                run_sync(kernel.restart_kernel)(now=True)  # it may be dead, or out of memory
+                # It may be dead, or out of memory. After a mere restart, the connections of earlier jobs
+                # would come back and take the next job's replies.
+                run_sync(kernel.shutdown_kernel)(now=True)
+                kernel = AsyncKernelManager()
             bar.update()
         if kernel.has_kernel:
             run_sync(kernel.shutdown_kernel)(now=True)
