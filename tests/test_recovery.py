@@ -23,10 +23,15 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, signals 
 # Forks a job again and again, and kills each just before its second rename of a file. Every state that the
 # disk passes through is thereby left once, with a temporary file in it, and resumed from.
 KILLER = """
-import os, pathlib, signal, sys
+import os, pathlib, re, signal, sys
 import sklearn.covariance, sklearn.tree, torch._dynamo
 import retilid.cli, retilid.runs.pretrain, retilid.summary
+from retilid.data import cache
 from retilid.training import checkpoints
+
+# Slow the first time in a process, so done before the forks.
+retilid.cli.app(["pretrain", "--help"], standalone_mode=False)
+cache.scans_entry(pathlib.Path(), [])
 
 checkpoints.SAVE_EVERY = checkpoints.WORK_PER_SAVE = 0
 replace, seen, kills = pathlib.Path.replace, set(), 0
@@ -34,7 +39,7 @@ while True:
     reader, writer = os.pipe()
     if not os.fork():
         def replace_or_die(source, target):
-            state = f"{target} {source.stat().st_size}"
+            state = re.sub("partial-[0-9a-f]+", "partial", f"{target} {source.stat().st_size}")
             if state not in seen:
                 os.write(writer, state.encode())
                 os.kill(os.getpid(), signal.SIGKILL)
