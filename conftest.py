@@ -2,13 +2,10 @@
 
 import os
 import tempfile
-import time
 from pathlib import Path
 
 import pytest
 
-from retilid.data.catalogue import SETTLED
-from retilid.data.phantoms import builtin_folder
 
 SHARE_A_RUN = ("02", "03", "04", "05", "06")  # these lessons, of which only one at a time may write to it
 SLOWEST_FIRST = ["lessons", "test_studies", "test_cli", "test_recovery", "test_distributed", "09", "07", "08"]
@@ -30,9 +27,6 @@ def pytest_runtest_setup(item):
     is_lesson = item.path.suffix == ".ipynb"
     cache = Path(os.environ["RETILID_TEST_CACHES"], "lessons" if is_lesson else str(os.getpid()))
     os.environ["RETILID_CACHE"] = str(cache)
-    if is_lesson and not cache.exists():
-        builtin_folder()
-        time.sleep(SETTLED)  # what is found in younger files is not cached
 
 
 def group_of(item):

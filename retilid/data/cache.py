@@ -22,6 +22,7 @@ from platformdirs import user_cache_path
 from retilid.errors import RetilidError
 from retilid.files import atomic, remove, remove_partials, write_json
 
+SETTLED = 2  # seconds; a younger file could change again without its time stamps showing it
 SOURCE = "source.json"  # in an entry: the folder and files that it was made from
 # RETILID_CACHE may name a folder that holds other things too, so only these names are ever deleted.
 DERIVED = re.compile(r"[0-9a-f]{16}-(scans|phantoms|scans\.npy|catalogue\.csv)")
@@ -69,7 +70,7 @@ def _statements(source: str) -> str:
 @cache
 def _code(*patterns: str) -> str:
     paths = sorted(path for pattern in patterns for path in Path(__file__).parent.glob(pattern))
-    return "".join(_statements(path.read_text("utf-8")) for path in paths)
+    return key(*(_statements(path.read_text("utf-8")) for path in paths))
 
 
 def key(*inputs: object) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from retilid.data import appearance, copies
-from retilid.data.cache import made_once, stamp
+from retilid.data.cache import SETTLED, made_once, stamp
 from retilid.data.formats import read_slices
 from retilid.data.formats.slices import Slice
 from retilid.data.pages import bscan
@@ -22,7 +22,6 @@ from retilid.files import read_csv, write_csv
 
 UNREADABLE = {"slice": "", "width": 0, "height": 0, "flag": "unreadable", "person": "", "series": ""}
 TEXT = ["file", "slice", "flag", "person", "series", "digest", "problem"]
-SETTLED = 2  # seconds; a younger file could change again without its time stamps showing it
 
 
 def _record(scan: Slice, shrink: Callable[[np.ndarray], np.ndarray]) -> dict[str, Any]:

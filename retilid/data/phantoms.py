@@ -1,5 +1,6 @@
 """Simulated patients, saved as an ordinary folder of scans so that they take the same path as real ones."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from PIL import Image
 from tqdm.auto import tqdm
 
 from retilid.data import simulator
-from retilid.data.cache import made_once, phantoms_entry
+from retilid.data.cache import SETTLED, made_once, phantoms_entry
 from retilid.data.formats import read_scan
 from retilid.errors import RetilidError
 
@@ -48,4 +49,9 @@ def lesion_mask(path: Path) -> np.ndarray:
 
 def builtin_folder() -> Path:
     """The default data, simulated into the cache on first use."""
-    return made_once(phantoms_entry(), write_phantoms)
+
+    def make(folder: Path) -> None:
+        write_phantoms(folder)
+        time.sleep(SETTLED)  # or their first reading could not be cached
+
+    return made_once(phantoms_entry(), make)
