@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-
 SHARE_A_RUN = ("02", "03", "04", "05", "06")  # these lessons, of which only one at a time may write to it
 SLOWEST_FIRST = ["lessons", "test_studies", "test_cli", "test_recovery", "test_distributed", "09", "07", "08"]
 

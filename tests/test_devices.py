@@ -1,7 +1,6 @@
 """What can be shown of the GPU paths without a GPU. tests/test_cuda.py needs a real one."""
 
 from copy import deepcopy
-from typing import get_args
 
 import numpy as np
 import onnxruntime
@@ -13,7 +12,7 @@ from torch import nn
 
 import retilid
 from retilid import Run, distributed
-from retilid.config import EncoderName
+from retilid.architectures import BUILT_IN
 from retilid.devices import pick_device
 from retilid.methods.encoders import Encoder
 from retilid.recipes import METHODS
@@ -121,9 +120,7 @@ def test_mps_gets_no_channels_last_batchnorm_and_no_unsafe_copy(scans, quick, se
     assert "backward" in gpu.used
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in get_args(EncoderName) if name not in ("vit_small", "vit_base")]
-)
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if name not in ("vit_small", "vit_base")])
 def test_synchronised_batchnorm_changes_no_output(quick, monkeypatch, name):
     """The two ViTs left out are vit_tiny, wider."""
     monkeypatch.setattr(distributed, "processes", lambda: 2)

@@ -12,7 +12,7 @@ CONFIG = retilid.preset("fast", test_share=0)
 
 def rows(data):
     """(label, patient, split) of each file, in the order of the table."""
-    table = retilid.load_scans(data).split(CONFIG).set_index("file")
+    table = retilid.load_scans(data).split(CONFIG).table.set_index("file")
     return list(table[["label", "patient", "split"]].T.to_dict("list").items())
 
 

@@ -34,7 +34,7 @@ def octmnist():
 
 
 def check_octmnist(scans):
-    table = scans.split(CONFIG)
+    table = scans.split(CONFIG).table
     assert table["split"].value_counts().to_dict() == {"train": 8, "test": 3, "val": 2}
     test = table[table["split"] == "test"]
     assert test["label"].tolist() == ["CNV", "DME", "DRUSEN"] and set(table["patient"]) == {""}
@@ -105,7 +105,7 @@ def test_kermany_is_unpacked_inside_the_cache_without_its_x_rays(publish, tmp_pa
             archive.write(source / name, name)
         archive.writestr("CellData/OCT/../../../../escaped.txt", "")
     publish("kermany", buffer.getvalue())
-    unpacked, original = (retilid.load_scans(data).split(CONFIG) for data in ("kermany", source))
+    unpacked, original = (retilid.load_scans(data).split(CONFIG).table for data in ("kermany", source))
     columns = ["file", "label", "patient", "split"]
     assert len(unpacked) == 3 and unpacked[columns].equals(original[columns])
     (escaped,) = tmp_path.rglob("escaped.txt")
