@@ -25,7 +25,7 @@ def main(run_folder: str, data: str, *panels: str) -> None:
     pictures = [np.asarray(Image.open(panel).convert("L")) for panel in panels]
     with tempfile.TemporaryDirectory() as folder:
         for number, row in enumerate(rows):
-            page, _ = random_page(scans.read(row), np.random.default_rng([1, number]), pictures)
+            page, _ = random_page(scans.read(row), np.random.default_rng([2, number]), pictures)
             page.save(Path(folder, f"{number:04}.jpg"), quality=90)
         paged = run.predict(folder)
     bare = run.predict([scans.paths[row] for row in rows])

@@ -10,6 +10,7 @@ import retilid
 from retilid import summary
 from retilid.data.appearance import screen
 from retilid.data.pages import bscan, find_bscan
+from retilid.data.retina import remove_wedges
 
 
 def grey(picture):
@@ -29,6 +30,15 @@ def test_the_scan_is_found_where_it_was_pasted(scans, side, size, paper):
     outside = grey(sheet).copy()
     outside[top:bottom, left:right] = 0
     assert outside[rows, columns].max() == 0
+
+
+@pytest.mark.parametrize("paper", [0, 210])
+def test_white_wedges_neither_hide_the_panel_nor_stay_in_the_scan(scans, paper):
+    scan = np.pad(scans.read(0), ((0, 30), (0, 7)), constant_values=255)
+    scan[-40:, 100:200] = 255  # an arc, which reaches a corner only through the rows below it
+    sheet, _ = page(scan, infrared(np.random.default_rng(0)), "right", 0.4, paper=paper)
+    found = bscan(grey(sheet))
+    assert found.shape[1] <= scan.shape[1] and remove_wedges(found)[-45:].max() < 240
 
 
 def test_clean_scans_and_photographs_stay_whole(scans):

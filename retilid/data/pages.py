@@ -108,13 +108,20 @@ def _beside_panel(page: np.ndarray, seams: list[int]) -> list[Box]:
     if not seams:
         return []
     # The slivers between close seams are borders, or vessels' shadows inside the B-scan.
-    pieces = [(start, stop) for start, stop in pairwise([0, *seams, width]) if stop - start > 0.03 * width]
+    pieces = [
+        (start, stop) for start, stop in pairwise([0, *seams, width]) if stop - start > max(0.03 * width, 4)
+    ]
     found = []
     for layered, group in groupby(pieces, lambda ends: _is_bscan(page, strip(*ends))):
         run = list(group)
         start, stop = run[0][0], run[-1][1]
         sides = [strip(*ends) for ends in [(0, start), (stop, width)] if ends[0] < ends[1]]
-        if layered and any(_is_panel(page, side, 0.25) for side in sides):
+        # A white wedge can lie between the scan and its panel, and hide the panel's shape from `sides`.
+        others = [strip(left + 2, right - 2) for left, right in pieces if (left, right) not in run]
+        if layered and (
+            any(_is_panel(page, side, 0.25) for side in sides)
+            or any(_is_panel(page, other, 0.85) for other in others)
+        ):
             found.append(strip(start, stop))
     return found
 
@@ -159,14 +166,18 @@ def find_bscan(picture: np.ndarray) -> Box:
     else:
         return Box.around(picture)
 
-    # Black rows above and below may be the scan's own vitreous and sclera, but not beyond a white wedge.
-    own = page[:, columns].max(1) < 60
-    own[: rows.start] &= np.mean(page[rows, columns][:3] >= 240) < 0.02
-    own[rows.stop :] &= np.mean(page[rows, columns][-3:] >= 240) < 0.02
-    own[rows] = True
-    rows = next(run for run in _runs(own) if run.start <= rows.start < run.stop)
+    rows = _with_margins(page[:, columns], rows)
     box = Box(_enlarged(rows, step, len(picture)), _enlarged(columns, step, picture.shape[1]))
     return box if is_layered(picture[box]) else Box.around(picture)
+
+
+def _with_margins(strip: np.ndarray, rows: slice) -> slice:
+    """With the plain rows that may be the scan's own: black vitreous and sclera, or the rest of a wedge."""
+    black, white = strip.max(1) < 60, np.mean(strip >= 225, 1) > 0.95
+    own = np.ones(len(strip), bool)
+    for beyond, edge in (slice(rows.start), strip[rows][:3]), (slice(rows.stop, None), strip[rows][-3:]):
+        own[beyond] = white[beyond] if np.mean(edge >= 240) > 0.02 else black[beyond]
+    return next(run for run in _runs(own) if run.start <= rows.start < run.stop)
 
 
 def _enlarged(span: slice, step: int, length: int) -> slice:
