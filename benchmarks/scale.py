@@ -82,7 +82,7 @@ def main() -> None:
                 "`report`": ["-m", "retilid", "report", run],
                 "`fit`, 100 labels": ["-m", "retilid", "fit", run, "--labels", labels],
                 "`suggest`, 100 more": ["-m", "retilid", "suggest", run, "--count", 100, "--out", answers],
-                "`predict`": ["-m", "retilid", "predict", run, data, "--out", answers],
+                "`predict`": ["-m", "retilid", "predict", run, data, "--out", Path(scratch, "called.csv")],
                 "`export`, ONNX": ["-m", "retilid", "export", run, Path(scratch, "model.onnx")],
             }
             table[f"{count:,} scans"] = [measure(*words) for words in stages.values()]
