@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -64,13 +65,16 @@ def run_jobs(study: Study, jobs: dict[Job, str], devices: list[str]) -> dict[str
             run_sync(kernel.shutdown_kernel)(now=True)
 
     with tqdm(None, "Jobs", len(jobs)) as bar, ThreadPoolExecutor(len(devices)) as pool:
+        workers = [pool.submit(work, device) for device in devices]
         try:
-            list(pool.map(work, devices))
+            for worker in workers:
+                worker.result()
         except BaseException:  # Ctrl-C reaches neither the threads nor the kernels
             list(_take_until_empty(waiting))  # so that no further job starts
-            for kernel in kernels:
-                if kernel.has_kernel:
-                    run_sync(kernel.interrupt_kernel)()
+            while wait(workers, timeout=1).not_done:  # again and again, as a kernel between cells ignores it
+                for kernel in kernels:
+                    with suppress(RuntimeError):  # it has ended
+                        run_sync(kernel.interrupt_kernel)()
             raise
     return failures
 
