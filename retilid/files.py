@@ -16,6 +16,7 @@ import pandas as pd
 from retilid.errors import RetilidError
 
 FORMULA = r"^([=+\-@\t\r'])"  # how text starts that needs an apostrophe before it in a spreadsheet
+PARTIAL = f".partial-{'[0-9a-f]' * 8}-"  # as a glob, how `atomic` starts the name of what it is writing
 
 Paths = str | Path | Iterable[str | Path]
 
@@ -48,7 +49,7 @@ def remove(path: Path) -> None:
 
 def remove_partials(folder: Path, name: str = "*") -> None:
     """Clear what `atomic` left when its process was killed."""
-    for partial in folder.glob(f".partial-*-{name}"):
+    for partial in folder.glob(PARTIAL + name):
         remove(partial)
 
 

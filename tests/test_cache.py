@@ -1,5 +1,6 @@
 import shutil
 import stat
+import zipfile
 
 import pytest
 from typer.testing import CliRunner
@@ -7,7 +8,7 @@ from typer.testing import CliRunner
 import retilid
 from retilid import RetilidError
 from retilid.cli import app
-from retilid.data import cache, catalogue
+from retilid.data import cache, catalogue, public
 
 
 @pytest.fixture
@@ -37,6 +38,35 @@ def test_the_cache_is_private_listed_and_cleared(home, own_folder, quick):
     assert f"72 file(s) in {own_folder}" in command() and f"{home} holds 0.5 MB" in command()
     assert "is empty" in command("--clear")
     assert [path.name for path in home.iterdir()] == ["thesis.txt"]
+
+
+def test_clearing_spares_a_user_s_folders_that_are_named_like_downloads(home):
+    own = ["kermany/a.png", "octmnist_64/a.png", "kermany.download", ".partial-notes", ".partial-0123abcd-x"]
+    for name in [*own, ".partial-0123abcd-kermany/a.png", f".partial-0123abcd-{'0' * 16}-scans/a.npy"]:
+        (home / name).parent.mkdir(exist_ok=True)
+        (home / name).write_text("contents")
+    assert "is empty" in command() and "is empty" in command("--clear")
+    left = {path.relative_to(home).as_posix() for path in home.rglob("*") if path.is_file()}
+    assert left == {"thesis.txt", *own}
+
+
+def test_a_download_is_listed_and_cleared(home, folder, monkeypatch):
+    def download(name):
+        with zipfile.ZipFile(home / "archive", "w") as archive:
+            archive.write(folder / "CNV/CNV-1-1.png", "CellData/OCT/train/CNV/CNV-1-1.png")
+        return home / "archive"
+
+    monkeypatch.setattr(public, "_download", download)
+    assert not retilid.load_scans("kermany").notes  # its mark is not taken for a file that was passed over
+    assert "a public data set (kermany)" in command()
+    command("--clear")
+    assert [path.name for path in home.iterdir()] == ["thesis.txt"]
+
+
+def test_an_unmarked_download_of_an_earlier_release_is_used(home, folder, monkeypatch):
+    shutil.copytree(folder, home / "kermany/CellData/OCT/train")
+    monkeypatch.delattr(public, "_download")
+    assert len(retilid.load_scans("kermany")) == 72
 
 
 def test_deleted_scans_leave_the_cache_when_it_is_next_used(home, own_folder, folder, quick):

@@ -20,13 +20,15 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 
 from retilid.errors import RetilidError
-from retilid.files import atomic, remove, remove_partials, write_json
+from retilid.files import PARTIAL, atomic, remove, remove_partials, write_json
 
 SETTLED = 2  # seconds; a younger file could change again without its time stamps showing it
 SOURCE = "source.json"  # in an entry: the folder and files that it was made from
-# RETILID_CACHE may name a folder that holds other things too, so only these names are ever deleted.
+# RETILID_CACHE may name a folder that holds other things too, so only these are ever deleted: what is named
+# after a digest, and the public sets that hold the MARK.
 DERIVED = re.compile(r"[0-9a-f]{16}-(scans|phantoms|scans\.npy|catalogue\.csv)")
-DOWNLOADED = re.compile(r"[0-9a-f]{16}-octmnist|(kermany|octmnist(_\d+)?)(\.download)?")
+DOWNLOADED = re.compile(r"[0-9a-f]{16}-(octmnist|download)")
+PUBLIC, MARK = re.compile(r"kermany|octmnist(_\d+)?"), ".downloaded-by-retilid"
 
 
 def cache_folder() -> Path:
@@ -112,9 +114,16 @@ def _source(entry: Path) -> tuple[Path | None, list[str]]:
     return None, []
 
 
+def _is_digest_name(name: str) -> bool:
+    return bool(DERIVED.fullmatch(name) or DOWNLOADED.fullmatch(name))
+
+
 def entries() -> list[Path]:
-    paths = sorted(cache_folder().glob("*"))
-    return [path for path in paths if DERIVED.fullmatch(path.name) or DOWNLOADED.fullmatch(path.name)]
+    return [
+        path
+        for path in sorted(cache_folder().glob("*"))
+        if _is_digest_name(path.name) or (PUBLIC.fullmatch(path.name) and (path / MARK).exists())
+    ]
 
 
 def _drop(entry: Path) -> None:
@@ -137,8 +146,10 @@ def clear() -> None:
     for entry in entries():
         make_writable(entry.parent)
         _drop(entry)
-    for partial in cache_folder().glob(".partial-*"):
-        remove(partial)
+    for partial in cache_folder().glob(f"{PARTIAL}*"):
+        name = partial.name.split("-", 2)[2]
+        if _is_digest_name(name) or PUBLIC.fullmatch(name):
+            remove(partial)
 
 
 def size(entry: Path) -> int:

@@ -12,7 +12,7 @@ from PIL import Image
 from tqdm.auto import tqdm
 
 from retilid import __version__
-from retilid.data.cache import cache_folder, made_once
+from retilid.data.cache import MARK, cache_folder, key, made_once
 from retilid.data.formats.grey import as_grey
 from retilid.data.formats.slices import check_size
 from retilid.errors import RetilidError
@@ -40,8 +40,9 @@ def _download(name: str) -> Path:
     pooch.get_logger().setLevel("WARNING")
     # Zenodo and Mendeley are reported to refuse the user agents that libraries send by default.
     fetch = pooch.HTTPDownloader(progressbar=True, headers={"User-Agent": f"retilid/{__version__}"})
+    archive = f"{key(checksum)}-download"
     try:
-        return Path(pooch.retrieve(address, checksum, f"{name}.download", cache_folder(), downloader=fetch))
+        return Path(pooch.retrieve(address, checksum, archive, cache_folder(), downloader=fetch))
     except OSError as error:
         if error.errno:  # the disk's, since the network's come wrapped without a number
             raise
@@ -106,6 +107,7 @@ def public_folder(name: str) -> Path:
     def make(folder: Path) -> None:
         archive = _download(name)
         (_unpack_kermany if name == "kermany" else _unpack_octmnist)(archive, folder)
+        (folder / MARK).touch()
         archive.unlink()
 
     return made_once(cache_folder() / name, make)
