@@ -1,5 +1,6 @@
 """Writing files so that a crash or a spreadsheet cannot spoil them."""
 
+import hashlib
 import json
 import math
 import os
@@ -23,6 +24,11 @@ Paths = str | Path | Iterable[str | Path]
 
 def as_paths(paths: Paths) -> list[Path]:
     return [Path(path).expanduser() for path in ([paths] if isinstance(paths, str | Path) else paths)]
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @contextmanager

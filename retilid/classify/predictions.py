@@ -41,10 +41,14 @@ def classify(
     rows: np.ndarray,
     flags: np.ndarray,
     config: Config,
+    photographs: np.ndarray | bool = False,
 ) -> pd.DataFrame:
-    """`tabulate` of these rows, and their `flag`: the one given, or else "unfamiliar" where that applies."""
+    """`tabulate` of these rows, and their `flag`: the one given, or else "unfamiliar" where that applies.
+
+    Unreadable files, and those that call themselves `photographs`, get no prediction.
+    """
     features = infer(classifier.encoder, images, rows, config)
     table = tabulate(classifier.from_features(features), classes)
-    table[flags == "unreadable"] = ["", *[np.nan] * len(classes)]
+    table[(flags == "unreadable") | photographs] = ["", *[np.nan] * len(classes)]
     unfamiliar = familiar.distance(features) > 1 if familiar else False
     return table.assign(flag=np.where(unfamiliar & (flags == ""), "unfamiliar", flags))

@@ -11,7 +11,7 @@ from retilid.data.sheets import read_table
 from retilid.errors import RetilidError
 from retilid.files import read_csv, write_csv
 from retilid.runs import Run
-from retilid.runs.folder import SPLIT
+from retilid.runs.folder import runs_in
 from retilid.runs.suggest import COLUMNS, suggest
 
 INDEX = Path("labels/index.csv")
@@ -28,6 +28,7 @@ class Rounds:
 
     def __init__(self, run: Run, scans: Scans) -> None:
         self.run, self.scans = run, scans
+        self.places = [Path("runs"), run.folder.parent]  # where other runs may lie
         self.index = read_csv(INDEX, INDEX_COLUMNS) if INDEX.exists() else pd.DataFrame(columns=INDEX_COLUMNS)
         self.tables: list[Path] = []
         self.notes: list[str] = []
@@ -73,13 +74,9 @@ class Rounds:
         paths = (INDEX.with_name(f"{self.scans.name}-{number}.csv") for number in itertools.count(1))
         return next(path for path in paths if not path.exists() and str(path) not in set(self.index["table"]))
 
-    def _near_runs(self, pattern: str) -> list[Path]:
-        """What matches in runs/ or beside this run, oldest first."""
-        found = {path for place in (Path("runs"), self.run.folder.parent) for path in place.glob(pattern)}
-        return sorted(found, key=lambda path: path.stat().st_mtime)
-
     def _add_tables_beside_runs(self) -> None:
-        for table in self._near_runs(f"*{BESIDE_RUN}"):
+        tables = {table for place in self.places for table in place.glob(f"*{BESIDE_RUN}")}
+        for table in sorted(tables, key=lambda table: table.stat().st_mtime):
             if run := _run_in(Path(str(table).removesuffix(BESIDE_RUN))):
                 if self._is_ours(run.data) and read_table(table)["label"].ne("").any():
                     self._add(table)
@@ -88,8 +85,7 @@ class Rounds:
 
     def _add_labels_of_runs(self) -> None:
         """Make a table of the labels that runs on these scans were fitted with, and that no table has."""
-        for split in reversed(self._near_runs(f"*/{SPLIT}")):
-            run = _run_in(split.parent)
+        for run in map(_run_in, runs_in(self.places)):
             if run and self._is_ours(run.data) and run.data.get("labelling"):
                 labels = run.split.loc[run.split["label"] != "", COLUMNS].merge(self._scans_without_a_row())
                 if len(labels):

@@ -16,9 +16,10 @@ LEAST_WRAP, LEAST_SHADOWS = 0.7, 10
 
 def screen(scan: np.ndarray) -> str:
     """The flag "blank", "not_bscan", "upside_down" or "circular"; or "" for an ordinary B-scan."""
-    if np.ptp(_thumbnail(scan)) <= 2:
+    small = _thumbnail(scan)
+    if np.ptp(small) <= 2:
         return "blank"
-    if not is_layered(scan):
+    if not _shows_layers(small):
         return "not_bscan"
     profiles = remove_wedges(resize(scan, PROFILE_SHAPE)).astype(np.float32)
     if _upside_down_vote(profiles) >= LEAST_VOTE:
@@ -34,10 +35,13 @@ def _thumbnail(scan: np.ndarray) -> np.ndarray:
 
 
 def is_layered(scan: np.ndarray) -> bool:
+    return _shows_layers(_thumbnail(scan))
+
+
+def _shows_layers(small: np.ndarray) -> bool:
     """A B-scan has layers, so it bends more from top to bottom than from side to side, and most of its
     columns are partly dark. A fundus photograph has no such direction and is lit throughout.
     """
-    small = _thumbnail(scan)
     down, across = (np.abs(np.diff(small, 2, axis)).mean() for axis in (0, 1))
     columns = np.sort(small, 0)
     darkness = np.sort(1 - columns[len(columns) * 3 // 10] / (columns[-1] + 1))[columns.shape[1] // 2]

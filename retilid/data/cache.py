@@ -76,6 +76,7 @@ def _code(*patterns: str) -> str:
 
 
 def key(*inputs: object) -> str:
+    """A short digest. Runs are named by it too, so it must stay as it is."""
     return hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
 
 

@@ -1,6 +1,5 @@
 """Opening every file once, to learn which scans it holds and which are copies."""
 
-import hashlib
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,17 +14,17 @@ from retilid.data import appearance, copies
 from retilid.data.cache import SETTLED, made_once, stamp
 from retilid.data.formats import read_slices
 from retilid.data.formats.slices import Slice
-from retilid.data.pages import bscan
+from retilid.data.pages import without_page
 from retilid.data.parallel import each_file
 from retilid.errors import RetilidError, some
-from retilid.files import read_csv, write_csv
+from retilid.files import file_digest, read_csv, write_csv
 
 UNREADABLE = {"slice": "", "width": 0, "height": 0, "flag": "unreadable", "person": "", "series": ""}
 TEXT = ["file", "slice", "flag", "person", "series", "digest", "problem"]
 
 
 def _record(scan: Slice, shrink: Callable[[np.ndarray], np.ndarray]) -> dict[str, Any]:
-    pixels = scan.pixels if scan.photograph else bscan(scan.pixels)
+    pixels = without_page(scan)
     stated = "not_bscan" if scan.photograph else "circular" if scan.circular else ""
     return {
         "width": pixels.shape[1],
@@ -75,8 +74,8 @@ def check_readable(table: pd.DataFrame) -> None:
 
 def _survey_file(path: Path) -> list[dict[str, Any]]:
     digest = ""
-    with suppress(OSError), path.open("rb") as file:  # `examine` will name the failure
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    with suppress(OSError):  # `examine` will name the failure
+        digest = file_digest(path)
     return [record | {"digest": digest} for record in examine(path, copies.thumbnail)]
 
 

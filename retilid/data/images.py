@@ -13,7 +13,7 @@ from retilid.data import retina
 from retilid.data.cache import key, made_once
 from retilid.data.catalogue import examine
 from retilid.data.formats import read_slices
-from retilid.data.pages import bscan
+from retilid.data.pages import without_page
 from retilid.data.parallel import each_file
 from retilid.errors import RetilidError
 from retilid.files import save_rows
@@ -31,7 +31,7 @@ def _prepare(scan: np.ndarray, config: Config) -> np.ndarray:
 
 
 def _prepare_file(path: Path, config: Config, has_pages: bool) -> list[np.ndarray]:
-    return [_prepare(bscan(scan.pixels) if has_pages else scan.pixels, config) for scan in read_slices(path)]
+    return [_prepare(without_page(scan) if has_pages else scan.pixels, config) for scan in read_slices(path)]
 
 
 def cached_images(

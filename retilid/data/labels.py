@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 import pandas as pd
@@ -17,6 +17,9 @@ NO_LABEL = [*UNLABELLED_FOLDERS, "n/a", "?"]  # what people write for an empty c
 LIST_MARK = r"[;|]"  # no class has one in its name
 JOINER = r"(?i)[,+/&]|\b(?:and|with)\b"  # as in "CNV, DME", but also in "AMD, wet"
 ONE_LABEL = "one label a scan is the limit"
+
+Rows = tuple[int, ...]
+Check = Callable[[str, dict[str, str], Rows], None]  # of a row's number, its cells and its scans
 
 
 def _parts(path: str) -> tuple[str, ...]:
@@ -66,7 +69,7 @@ class Finder:
         raise RetilidError(f"no scan matches {path!r}{hint}")
 
 
-def _scans_of(row: dict[str, str], finder: Finder, slices: list[str]) -> tuple[int, ...]:
+def _scans_of(row: dict[str, str], finder: Finder, slices: list[str]) -> Rows:
     scans = finder.find(row["file"])
     if errors := [cell for cell in row.values() if re.fullmatch(r"#(N/A|[A-Z/0]+[!?])", cell)]:
         raise RetilidError(f"{errors[0]} is a spreadsheet error")
@@ -82,14 +85,25 @@ def _scans_of(row: dict[str, str], finder: Finder, slices: list[str]) -> tuple[i
     return tuple(scans)
 
 
-def scans_named(table: pd.DataFrame, given: pd.DataFrame, path: Path) -> dict[int, tuple[int, ...]]:
-    """For each row number of the label table at `path`, the rows in `table` of the scans that it names."""
-    finder, slices, named = Finder(table["file"]), table["slice"].tolist(), {}
+def scans_named(
+    table: pd.DataFrame, given: pd.DataFrame, source: Path | str, check: Check | None = None
+) -> dict[int, Rows]:
+    """For each row number of a label table, the rows in `table` of the scans that it names.
+
+    `check` may find further faults in a row. All faulty rows are named together, with their `source`.
+    """
+    finder, slices, named, faults = Finder(table["file"]), table["slice"].tolist(), {}, []
     for number, row in given.to_dict("index").items():
         try:
             named[number] = _scans_of(row, finder, slices)
+            if check:
+                check(number, row, named[number])
         except RetilidError as error:
-            raise RetilidError(f"Correct row {number} of {path}: {error}") from error
+            faults.append(f"Row {number}: {str(error).rstrip('.')}.".replace("?.", "?"))
+    if faults:
+        more = f" And {len(faults) - MOST_NAMED:,} more." if len(faults) > MOST_NAMED else ""
+        listed = " ".join(faults[:MOST_NAMED])
+        raise RetilidError(f"Correct {len(faults):,} row(s) of {source}. {listed}{more}")
     return named
 
 
@@ -109,54 +123,39 @@ def apply_labels(
     Labels take the spelling of the known `classes`. A slice's row overrides its volume's. The notes say how
     the files were understood.
     """
-    files, slices = table["file"].tolist(), table["slice"].tolist()
-    sources = [open_table(path) for path in paths]
+    files, sources = table["file"].tolist(), [open_table(path) for path in paths]
     given = pd.concat(
         [source.rows.add_suffix(f" of {source.path}" if len(paths) > 1 else "", 0) for source in sources]
     )
-    finder = Finder(files)
     given["label"] = one_spelling(given["label"], classes).mask(given["label"].str.lower().isin(NO_LABEL), "")
     given["patient"] = one_spelling(given["patient"]).mask(given["patient"].map(is_nobody), "")
     new_classes = sorted(set(given["label"]) - {"", *classes})
     known = {folded(name) for name in [*classes, *new_classes]}
     several = {name for name in new_classes if _is_several(name, known)}
-    outside: dict[tuple[int, ...], tuple[str, str]] = {}  # scans: (path from another computer, row)
-    claims: dict[tuple[tuple[int, ...], str], tuple[str, str]] = {}  # (scans, column): (value, row)
-    faults = []
-    for number, row in given.to_dict("index").items():
-        try:
-            scans = _scans_of(row, finder, slices)
-            if row["label"] in several:
-                raise RetilidError(
-                    f"{row['label']!r} is several labels, and {ONE_LABEL}; keep the main one, "
-                    "or make them one class by joining them with _"
-                )
-            parts = _parts(row["file"])
-            if len(parts) > files[scans[0]].count("/") + 1:
-                written, earlier = outside.setdefault(scans, (folded("/".join(parts)), number))
-                if written != folded("/".join(parts)):
-                    raise RetilidError(f"{row['file']!r} and row {earlier} differ, yet match the same scan")
-            row["split"] = SPLITS.get(row["split"].lower(), "")
-            for column in filter(row.get, ("label", "patient", "split")):
-                value, earlier = claims.setdefault((scans, column), (row[column], number))
-                if value != row[column]:
-                    raise RetilidError(
-                        f"{row['file']!r} has the {column} {row[column]!r}, but {value!r} in row {earlier}"
-                    )
-        except RetilidError as error:
-            faults.append(f"Row {number}: {str(error).rstrip('.')}.".replace("?.", "?"))
-    if faults:
-        more = f" And {len(faults) - MOST_NAMED:,} more." if len(faults) > MOST_NAMED else ""
-        named = " and ".join(map(str, paths))
-        raise RetilidError(
-            f"Correct {len(faults):,} row(s) of {named}. {' '.join(faults[:MOST_NAMED])}{more}"
-        )
+    outside: dict[Rows, tuple[str, str]] = {}  # scans: (path from another computer, row)
+    claims: dict[tuple[Rows, str], tuple[str, str]] = {}  # (scans, column): (value, row)
 
-    columns = {
-        "label": [""] * len(table),
-        "patient": table["patient"].tolist(),
-        "split": table["split"].tolist(),
-    }
+    def claim(number: str, row: dict[str, str], scans: Rows) -> None:
+        if row["label"] in several:
+            raise RetilidError(
+                f"{row['label']!r} is several labels, and {ONE_LABEL}; keep the main one, "
+                "or make them one class by joining them with _"
+            )
+        parts = _parts(row["file"])
+        if len(parts) > files[scans[0]].count("/") + 1:
+            written, earlier = outside.setdefault(scans, (folded("/".join(parts)), number))
+            if written != folded("/".join(parts)):
+                raise RetilidError(f"{row['file']!r} and row {earlier} differ, yet match the same scan")
+        row["split"] = SPLITS.get(row["split"].lower(), "")
+        for column in filter(row.get, ("label", "patient", "split")):
+            value, earlier = claims.setdefault((scans, column), (row[column], number))
+            if value != row[column]:
+                raise RetilidError(
+                    f"{row['file']!r} has the {column} {row[column]!r}, but {value!r} in row {earlier}"
+                )
+
+    scans_named(table, given, " and ".join(map(str, paths)), claim)
+    columns = table.assign(label="")[["label", "patient", "split"]].to_dict("list")
     for (scans, column), (value, _) in sorted(claims.items(), key=lambda claim: -len(claim[0][0])):
         for scan in scans:
             columns[column][scan] = value

@@ -11,6 +11,7 @@ from PIL import Image
 from scipy import ndimage
 
 from retilid.data.appearance import is_layered
+from retilid.data.formats.slices import Slice
 
 SEARCH_SIDE = 240  # a page is searched with between this many and twice as many pixels on its shorter side
 PLAIN = 4  # grey levels by which JPEG ruffles a plain background
@@ -191,3 +192,8 @@ def _enlarged(span: slice, step: int, length: int) -> slice:
 def bscan(picture: np.ndarray) -> np.ndarray:
     """The B-scan alone."""
     return picture[find_bscan(picture)]
+
+
+def without_page(scan: Slice) -> np.ndarray:
+    """What is used of a scan. One that its file calls a photograph holds no B-scan to look for."""
+    return scan.pixels if scan.photograph else bscan(scan.pixels)

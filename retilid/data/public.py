@@ -1,6 +1,5 @@
 """The public sets that can be downloaded by name, and OCTMNIST's arrays as an ordinary folder."""
 
-import hashlib
 import math
 import zipfile
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ from retilid.data.cache import MARK, cache_folder, key, made_once
 from retilid.data.formats.grey import as_grey
 from retilid.data.formats.slices import check_size
 from retilid.errors import RetilidError
+from retilid.files import file_digest
 
 _ZENODO = "https://zenodo.org/records/10519652/files/{}.npz?download=1"
 DOWNLOADS = {  # name: address, checksum
@@ -96,9 +96,8 @@ def _unpack_octmnist(archive: Path, folder: Path) -> None:
 
 def octmnist_folder(archive: Path) -> Path:
     """SPLIT/CLASS/ROW.png in the cache."""
-    with archive.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    return made_once(cache_folder() / f"{digest[:16]}-octmnist", partial(_unpack_octmnist, archive))
+    folder = cache_folder() / f"{file_digest(archive)[:16]}-octmnist"
+    return made_once(folder, partial(_unpack_octmnist, archive))
 
 
 def public_folder(name: str) -> Path:

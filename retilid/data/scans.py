@@ -108,7 +108,8 @@ class Scans:
 
     def read(self, row: int) -> np.ndarray:
         """A scan as it was saved, without any page around it: (height, width) uint8."""
-        return bscan(read_scan(self.folder / self.table["file"][row], self.table["slice"][row]))
+        picture = read_scan(self.folder / self.table["file"][row], self.table["slice"][row])
+        return bscan(picture) if self.table["page"][row] else picture
 
     def images(self, config: Config) -> np.ndarray:
         """The prepared scans, (n, height, width) uint8 in the table's order, from the cache."""
@@ -155,7 +156,6 @@ def load_scans(folder: str | Path | None = None, labels: Paths | None = None) ->
     parents = [folder / parent for parent in {file.rpartition("/")[0] for file in files}]
     around = {place for parent in parents for place in [parent, *parent.parents]}
     simulated = any((place / phantoms.NOTICE).exists() for place in around)
-    scans = Scans(
-        name, source, folder, table, simulated, cache, notes=(*found.notes, *notes_on(files, table))
-    )
+    notes = (*found.notes, *notes_on(files, table))
+    scans = Scans(name, source, folder, table, simulated, cache, notes=notes)
     return scans if labels is None else scans.labelled(labels)

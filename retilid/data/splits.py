@@ -100,15 +100,15 @@ class Split:
         """With a label or without. `train`, `val` and `test` have one."""
         return np.flatnonzero(self.table["split"] == "train")
 
-    @property
+    @cached_property
     def train(self) -> np.ndarray:
         return self._labelled_in("train")
 
-    @property
+    @cached_property
     def val(self) -> np.ndarray:
         return self._labelled_in("val")
 
-    @property
+    @cached_property
     def test(self) -> np.ndarray:
         return self._labelled_in("test")
 

@@ -4,6 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from retilid.analysis.feature_space import has_collapsed
 from retilid.classify.delivery import Delivery, train_and_score
 from retilid.classify.task import Task
@@ -28,8 +30,10 @@ def fit(run: Run | str | Path, labels: Paths | None = None, data: str | Path | N
         scans, split = run.scans(data), run.partition
         record = run.data | {"name": scans.title, "folder": scans.source}
         if labels is not None:
-            labelled, split = scans.labelled(labels), _relabel(run, scans, labels)
-            record |= {"labelling": labelled.labelling, "notes": [*labelled.notes, *_lost_labels(run, split)]}
+            given = replace(scans, table=scans.table.assign(split="")).labelled(labels)
+            split = _relabel(run, scans, given)
+            labelling = _with_splits(given, scans.table["split"]).labelling  # as `load_scans` has it
+            record |= {"labelling": labelling, "notes": [*given.notes, *_lost_labels(run, split)]}
         if not split.classes:
             raise RetilidError("No scan has a label. Give --labels a table with the columns file and label.")
         split.check_classes()
@@ -37,16 +41,20 @@ def fit(run: Run | str | Path, labels: Paths | None = None, data: str | Path | N
     return Run.open(run.folder, run.config.device)
 
 
-def _relabel(run: Run, scans: Scans, labels: Paths) -> Split:
-    """The run's split under a new table.
+def _with_splits(given: Scans, splits: pd.Series) -> Scans:
+    """The scans that their tables give no split get these."""
+    own = given.table["split"]
+    return replace(given, table=given.table.assign(split=own.where(own != "", splits)))
+
+
+def _relabel(run: Run, scans: Scans, given: Scans) -> Split:
+    """The run's split under a new table, whose labels and splits alone are `given`.
 
     A scan that it gives no split keeps that of pre-training, and a table that names no patient leaves the
     patients that were known.
     """
-    table = replace(scans, table=scans.table.assign(split="")).labelled(labels).table
-    table["pretraining"] = run.split["pretraining"]
-    earlier = table["pretraining"].replace("dropped", "train")  # leaks are found afresh
-    table["split"] = table["split"].where(table["split"] != "", earlier)
+    earlier = run.split["pretraining"].replace("dropped", "train")  # leaks are found afresh
+    table = _with_splits(given, earlier).table.assign(pretraining=run.split["pretraining"])
     if table["patient"].tolist() == scans.table["patient"].tolist():
         table["patient"] = run.split["patient"].where(run.split["patient"] != "", table["patient"])
     return Split.draw(table.assign(group=find_groups(table)), 0, run.config.drop_leaks).check_learnable()

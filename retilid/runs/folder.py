@@ -1,12 +1,12 @@
 """The files of a run folder. No other module knows their names, and all writing holds the lock."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -21,6 +21,7 @@ from retilid.analysis.familiarity import Familiar
 from retilid.classify.delivery import Delivery
 from retilid.data.scans import digest
 from retilid.data.splits import TEXT, Split
+from retilid.devices import Model
 from retilid.errors import RetilidError
 from retilid.files import read_csv, remove, remove_partials, write_array, write_csv, write_json
 from retilid.runs import migrations
@@ -36,8 +37,6 @@ NOTEBOOKS, REPORT = "notebooks", "report.html"
 RESULTS = [*PREDICTIONS.values(), FAMILIAR, CLASSIFIER, METRICS]
 LIBRARIES = ("numpy", "pillow", "scikit-learn", "scipy", "timm", "torch")
 
-Model = TypeVar("Model", bound=nn.Module)
-
 
 class Busy(RetilidError):
     """Another command holds the lock."""
@@ -47,6 +46,12 @@ def is_run_s_own(path: Path) -> bool:
     """Whether a table of this name would be taken for one of a run's."""
     tables = (SPLIT, HISTORY, FEATURE_SPACE, *PREDICTIONS.values())
     return path.name in tables and (path.parent / CONFIG).exists()
+
+
+def runs_in(parents: Iterable[Path]) -> list[Path]:
+    """The runs in these folders. The one that was last given labels comes first."""
+    splits = {path for parent in parents for path in parent.glob(f"*/{SPLIT}")}
+    return [path.parent for path in sorted(splits, key=lambda path: path.stat().st_mtime, reverse=True)]
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,17 @@
 """What ties a run to its settings and data, so that a repeated command finds it and another is refused."""
 
-import hashlib
 from collections.abc import Mapping
 from dataclasses import asdict
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from retilid.architectures import PUBLISHED
 from retilid.config import Config
+from retilid.data.cache import key, stamp
 from retilid.data.scans import Scans
 from retilid.errors import RetilidError
+from retilid.files import file_digest
 from retilid.methods.loading import method_digest
 from retilid.recipes import own_method
 from retilid.runs import migrations
@@ -31,8 +33,13 @@ def weights_digest(config: Config) -> str | None:
     path = Path(config.weights).expanduser()
     if config.weights in (*PUBLISHED, "random") or not path.is_file():
         return None
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return _remembered_digest(path.resolve(), stamp(path))
+
+
+@lru_cache
+def _remembered_digest(path: Path, stamp: tuple[int, ...]) -> str:
+    """Weights can take gigabytes, so they are read again only once their `stamp` has changed."""
+    return file_digest(path)
 
 
 def file_digests(config: Config) -> dict[str, str]:
@@ -61,8 +68,7 @@ def run_name(scans: Scans, config: Config, digests: Mapping[str, str] | None = N
     settings, method = saved_settings(config), config.method
     if own := own_method(method):  # its contents count, and not its path
         settings["method"], method = digests[method], own[1][:40]
-    key = (scans.fingerprint, settings, scans.labelling, digests.get(config.weights))
-    digest = hashlib.sha256(repr(key).encode()).hexdigest()[:8]
+    digest = key(scans.fingerprint, settings, scans.labelling, digests.get(config.weights))[:8]
     return f"{scans.name}-{method}-{config.encoder}-{digest}"
 
 
@@ -112,8 +118,7 @@ def _changed_data(run: Run, scans: Scans, config: Config) -> list[str]:
     differences = []
     if run.data["fingerprint"] != scans.fingerprint:
         differences.append(f"other data ({run.difference(scans)})")
-    if "read_by_format" in run.data and migrations.is_read_otherwise(scans):
-        differences.append("an earlier reading of its viewers' pages or .e2e files")
+    differences += migrations.changed_reading(scans, run.data)
     if run.data["weights"] and weights_digest(config) not in (None, run.data["weights"]):
         differences.append(f"other weights than {config.weights} now holds")
     return differences

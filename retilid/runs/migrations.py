@@ -1,6 +1,5 @@
 """All that differs between the run folders of earlier releases and today's."""
 
-import hashlib
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 
+from retilid.data.cache import key
 from retilid.data.scans import Scans
 from retilid.errors import RetilidError
 
@@ -45,14 +45,19 @@ def upgraded_split(table: pd.DataFrame) -> pd.DataFrame:
 def format_3_name(scans: Scans, settings: dict[str, Any]) -> str:
     """What a run was called when no folder was given."""
     named = {name: value for name, value in settings.items() if (name, value) not in UNNAMED_BY_FORMAT_3}
-    key = (scans.fingerprint, named, *filter(None, [scans.labelling]))
-    digest = hashlib.sha256(repr(key).encode()).hexdigest()[:8]
+    digest = key(scans.fingerprint, named, *filter(None, [scans.labelling]))[:8]
     return f"{scans.name}-{settings['method']}-{settings['encoder']}-{digest}"
 
 
 def is_read_otherwise(scans: Scans) -> bool:
     """Format 3 took a viewer's page whole, and had other grey levels for E2E."""
     return bool((scans.table["page"] | scans.table["file"].str.lower().str.endswith(".e2e")).any())
+
+
+def changed_reading(scans: Scans, data: dict[str, Any]) -> list[str]:
+    """What keeps the run that `data` describes from going on with these scans as they are read today."""
+    outdated = "read_by_format" in data and is_read_otherwise(scans)
+    return ["an earlier reading of its viewers' pages or .e2e files"] if outdated else []
 
 
 def as_first_read(scans: Scans, data: dict[str, Any], split: pd.DataFrame) -> Scans:

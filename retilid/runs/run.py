@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -188,18 +188,16 @@ class Run:
         `attrs["problems"]` says why files were unreadable, and `attrs["notes"]` what was passed over.
         """
         check_choice("unit", by, ["scan", *POOLS])
-        classifier, listed, parts = self.classifier, list_scans(paths), []
+        call = partial(classify, self.classifier, self.classes, self.familiar)
+        listed, parts = list_scans(paths), []
         for found, images in new_scans(listed.files, self.config):
             rows, flags = np.arange(len(found)), found.pop("flag").to_numpy()
-            called = classify(classifier, self.classes, self.familiar, images, rows, flags, self.config)
+            called = call(images, rows, flags, self.config, found["photograph"].to_numpy())
             parts.append(found.join(called))
         scans = pd.concat(parts, ignore_index=True)
-        answers = ["prediction", *(f"p_{name}" for name in self.classes)]
-        scans.loc[scans["photograph"], answers] = ["", *[np.nan] * len(self.classes)]
-        columns = ["file", "slice", *answers, "flag"]
         notes = [*listed.notes, *notes_on(listed.files, scans)]
         if by == "scan":
-            table = scans[columns].copy()
+            table = scans[["file", "slice", *called.columns]].copy()
         else:
             scans = identify(scans)
             table = pool(scans, by, self.classes)
