@@ -1,12 +1,11 @@
 """The `retilid` command. Heavy imports wait inside the commands, so that help and typos answer at once."""
 
+import atexit
 import gc
 import json
 import os
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -40,30 +39,12 @@ Preset = Annotated[
 Settings = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting. May be repeated.")
 ]
-Labels = Annotated[
-    Path | None,
-    typer.Option(help="A CSV or xlsx table: file, label, and optionally slice, patient and split."),
-]
-Tables = Annotated[
-    list[Path] | None,
-    typer.Option(
-        help="A CSV or xlsx table: file, label, and optionally slice, patient and split. May be repeated."
-    ),
-]
+TABLE = "A CSV or xlsx table: file, label, and optionally slice, patient and split."
+Labels = Annotated[Path | None, typer.Option(help=TABLE)]
+Tables = Annotated[list[Path] | None, typer.Option(help=f"{TABLE} May be repeated.")]
 Folder = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
 Moved = Annotated[str | None, typer.Option(help="Where the run's scans are, if they have moved.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")]
-
-
-@contextmanager
-def _loading() -> Iterator[None]:
-    """Spare the garbage collector the libraries' million objects, as they load and at exit."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def _changes(settings: list[str] | None) -> dict[str, str]:
@@ -159,8 +140,7 @@ def suggest(
     data: Moved = None,
 ) -> None:
     """List the scans most worth labelling, given the run's labels and those of any --labels tables."""
-    with _loading():
-        from retilid.runs.suggest import suggest
+    from retilid.runs.suggest import suggest
 
     table = suggest(folder, count, labels or None, data, out)
     print(
@@ -200,15 +180,12 @@ def predict(
     if out and out.suffix.lower() != ".csv":
         raise RetilidError(f"--out must name a .csv file, not {out}.")
 
-    with _loading():
-        from retilid import runs, summary
-        from retilid.classify.predictions import check_replaceable
-        from retilid.files import as_csv, write_csv
-        from retilid.runs.folder import is_run_s_own
+    from retilid import runs, summary
+    from retilid.classify.predictions import check_replaceable
+    from retilid.files import as_csv, write_csv
+    from retilid.runs.folder import is_run_s_own
 
-        model = runs.Run.open(folder, device)
-        _ = model.classifier
-
+    model = runs.Run.open(folder, device)
     if out and is_run_s_own(out):
         raise RetilidError(f"{out} belongs to a run. Give --out another name.")
     if out:
@@ -244,10 +221,8 @@ def cache(
         cache.clear()
     cache.drop_outdated()
     sizes = {entry: cache.size(entry) / 1e6 for entry in cache.entries()}
-    print(
-        f"The cache in {cache.cache_folder()} "
-        + (f"holds {sum(sizes.values()):,.1f} MB:" if sizes else "is empty.")
-    )
+    state = f"holds {sum(sizes.values()):,.1f} MB:" if sizes else "is empty."
+    print(f"The cache in {cache.cache_folder()} {state}")
     for entry, size in sizes.items():
         print(f"{size:10,.1f} MB  {cache.describe(entry)}")
 
@@ -328,9 +303,10 @@ def lab(
 
 
 def main() -> None:
-    warnings.filterwarnings(
-        "ignore", module="PIL|pydicom|openpyxl"
-    )  # what matters in a file becomes an error
+    warnings.filterwarnings("ignore", module="PIL|pydicom|openpyxl")  # what matters becomes an error
+    # Spare the garbage collector the libraries' million objects, as they load and at exit.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         app()
     except SystemExit as stop:

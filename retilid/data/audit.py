@@ -10,18 +10,18 @@ from retilid.data.names import ROBOFLOW, originals
 from retilid.data.splits import Split
 
 ORDER = ["train", "val", "test", "dropped"]
+FLAGS = ["blank", "not_bscan", "upside_down", "circular"]
 
 
-def scan_names(table: pd.DataFrame) -> pd.Series:
-    return table["file"] + (" slice " + table["slice"]).where(table["slice"] != "", "")
+def _by_class(rows: pd.Series, split: pd.DataFrame, order: list[str]) -> pd.DataFrame:
+    """How many scans of each class have each value of `rows`, for those in `order` that occur."""
+    table = pd.crosstab(rows, split["label"].replace("", "unlabelled"))
+    return table.loc[[name for name in order if name in table.index]].rename_axis(index=None, columns=None)
 
 
 def counts(split: pd.DataFrame) -> pd.DataFrame:
     """Scans by split and class, and known patients by split: the paper's Table 1."""
-    table = pd.crosstab(split["split"], split["label"].replace("", "unlabelled"))
-    table = table.reindex([name for name in ORDER if name in table.index]).rename_axis(
-        index=None, columns=None
-    )
+    table = _by_class(split["split"], split, ORDER)
     patients = id_keys(split["patient"]).where(split["patient"] != "").groupby(split["split"]).nunique()
     return table.assign(**{"all scans": table.sum(axis=1), "known patients": patients})
 
@@ -31,8 +31,7 @@ def sizes(split: pd.DataFrame, most: int = 6) -> pd.DataFrame:
     names = _size_names(split)
     common = names.value_counts().index[:most]
     rest = f"{names.nunique() - most:,} other size(s)"
-    table = pd.crosstab(names.where(names.isin(common), rest), split["label"].replace("", "unlabelled"))
-    return table.reindex([*common, rest][: len(table)]).rename_axis(index=None, columns=None)
+    return _by_class(names.where(names.isin(common), rest), split, [*common, rest])
 
 
 def _size_names(split: pd.DataFrame) -> pd.Series:
@@ -129,7 +128,8 @@ def patient_cautions(table: pd.DataFrame) -> list[str]:
 
 def audit(split: pd.DataFrame) -> dict[str, Any]:
     """The findings on a table from `assign_splits`, as `retilid inspect --json` prints them."""
-    names, copy, labelled = scan_names(split), split["copy"], split["label"] != ""
+    names = split["file"] + (" slice " + split["slice"]).where(split["slice"] != "", "")
+    copy, labelled = split["copy"], split["label"] != ""
     labels, unknown = split["label"].where(labelled), split["patient"] == ""
     return {
         "scans": len(split),
@@ -149,10 +149,7 @@ def audit(split: pd.DataFrame) -> dict[str, Any]:
         "conflicts": _sets(names[labels.groupby(copy).transform("nunique") > 1], copy),
         "leaks": names[split["leak"]].tolist(),
         "unchecked_for_leaks": int((unknown | _only_a_picture(split) | _renumbered(split)).sum()),
-        "blank": names[split["flag"] == "blank"].tolist(),
-        "not_bscan": names[split["flag"] == "not_bscan"].tolist(),
-        "upside_down": names[split["flag"] == "upside_down"].tolist(),
-        "circular": names[split["flag"] == "circular"].tolist(),
+        **{flag: names[split["flag"] == flag].tolist() for flag in FLAGS},
         "pages": names[split["page"]].tolist(),
         "unreadable": split["problem"][split["problem"] != ""].tolist(),
     }

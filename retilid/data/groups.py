@@ -10,12 +10,6 @@ LEAST_FOLDERS = 5  # fewer inside a class folder are more likely "left" and "rig
 FEW_LEFT = 0.2  # of a class
 
 
-def connect(these: np.ndarray, those: np.ndarray, count: int) -> np.ndarray:
-    """The connected component of each of `count` nodes, given the two ends of every link."""
-    links = sparse.coo_array((np.ones(len(these)), (these, those)), shape=(count, count))
-    return sparse.csgraph.connected_components(links, directed=False)[1]
-
-
 def link(*keys: pd.Series) -> np.ndarray:
     """A group number for each scan. Sharing any key but "" joins scans, transitively."""
     rows = np.arange(len(keys[0]))
@@ -23,7 +17,9 @@ def link(*keys: pd.Series) -> np.ndarray:
     for key in keys:
         _, first, same = np.unique(pd.factorize(key)[0], return_index=True, return_inverse=True)
         firsts.append(np.where(key == "", rows, first[same]))
-    return pd.factorize(connect(np.tile(rows, len(keys)), np.concatenate(firsts), len(rows)))[0]
+    ends = np.tile(rows, len(keys)), np.concatenate(firsts)  # each scan, and the first that shares its key
+    links = sparse.coo_array((np.ones(len(ends[0])), ends), shape=(len(rows), len(rows)))
+    return pd.factorize(sparse.csgraph.connected_components(links, directed=False)[1])[0]
 
 
 def id_keys(patients: pd.Series) -> pd.Series:

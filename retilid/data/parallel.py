@@ -9,10 +9,8 @@ import numpy as np
 from joblib import Parallel, cpu_count, delayed, parallel_config
 from tqdm.auto import tqdm
 
-BATCH_BYTES, LEAST_BYTES = (
-    2**28,
-    2**17,
-)  # results are held a batch at a time: 2,048 files, or fewer large ones
+# Results are held a batch at a time: 2,048 files, or fewer large ones.
+BATCH_BYTES, LEAST_BYTES = 2**28, 2**17
 
 Result = TypeVar("Result")
 

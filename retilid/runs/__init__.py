@@ -1,5 +1,3 @@
 """Run folders: `folder` knows their files, `run` reads them, and each other file is a verb."""
 
 from retilid.runs.run import Run
-
-__all__ = ["Run"]

@@ -36,6 +36,7 @@ NOTEBOOKS, REPORT = "notebooks", "report.html"
 # In the order in which they are put in place. The last marks the run as finished.
 RESULTS = [*PREDICTIONS.values(), FAMILIAR, CLASSIFIER, METRICS]
 LIBRARIES = ("numpy", "pillow", "scikit-learn", "scipy", "timm", "torch")
+NO_RECORD = (json.JSONDecodeError, UnicodeError, KeyError, TypeError)  # from another program's config.json
 
 
 class Busy(RetilidError):
@@ -105,14 +106,7 @@ class RunFolder:
             record = json.loads((self.path / CONFIG).read_bytes())
             record = migrations.upgraded_record(record, self.path)
             return record["settings"], record["data"]
-        except (
-            FileNotFoundError,
-            NotADirectoryError,
-            json.JSONDecodeError,
-            UnicodeError,
-            KeyError,
-            TypeError,
-        ) as error:
+        except (FileNotFoundError, NotADirectoryError, *NO_RECORD) as error:
             raise RetilidError(
                 f"{self.path} is not a run folder. Give one that `retilid run` made."
             ) from error

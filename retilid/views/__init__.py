@@ -5,28 +5,3 @@ from retilid.views.lessons import animation, atlas, decision, framework, pairs
 from retilid.views.results import confusion, label_budget, reliability, roc_and_pr
 from retilid.views.scans import annotated, gallery, heatmaps, overlay
 from retilid.views.studies import forest, seeds, sweep
-
-__all__ = [
-    "animation",
-    "annotated",
-    "atlas",
-    "boxes",
-    "cloud",
-    "confusion",
-    "decision",
-    "forest",
-    "framework",
-    "gallery",
-    "heatmaps",
-    "histograms",
-    "history",
-    "label_budget",
-    "lines",
-    "overlay",
-    "pairs",
-    "reliability",
-    "roc_and_pr",
-    "scatter",
-    "seeds",
-    "sweep",
-]
