@@ -18,6 +18,7 @@ from retilid.recipes import METHODS
 from retilid.training.feed import Feed
 from retilid.training.loop import train
 from retilid.training.pretraining import Pretraining, pretraining_recipe
+from retilid.training.supervised import train_classifier
 
 DEVICE = os.environ.get("RETILID_TEST_DEVICE", "cuda")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -82,17 +83,17 @@ def default_config(**settings):
     return retilid.preset("fast", **gentle | {"batch_size": 16, "k": 8} | settings)
 
 
+def weights_of(encoder):
+    return torch.cat([weight.detach().cpu().flatten() for weight in encoder.parameters()])
+
+
 def change_of_weights(scans, config, device):
     """What training adds to the encoder's weights, as one vector. An epoch is two steps."""
     objective = Pretraining(config)
-
-    def weights():
-        return torch.cat([weight.detach().cpu().flatten() for weight in objective.encoder.parameters()])
-
-    before = weights()
+    before = weights_of(objective.encoder)
     feed = Feed(scans.images(config), np.arange(0, 64, 2), torch.device(device))
     train(objective, feed, pretraining_recipe(config))
-    return weights() - before
+    return weights_of(objective.encoder) - before
 
 
 def assert_alike(change, expected):
@@ -140,6 +141,18 @@ def test_a_cuda_graph_moves_the_weights_as_plain_steps_do(scans, settings):
     """Most of the 16 steps are replayed, so a graph that updates nothing falls far short."""
     configs = (default_config(epochs=8, cuda_graph=on, **settings) for on in (True, False))
     assert_alike(*(change_of_weights(scans, config, "cuda") for config in configs))
+
+
+@needs_gpu
+def test_a_cuda_graph_fine_tunes_as_plain_steps_do(scans):
+    changes = []
+    for on in (True, False):
+        config = default_config(finetune_epochs=8, finetune_steps=0, finetune_lr=1e-5, cuda_graph=on)
+        encoder = Pretraining(config).encoder
+        feed = Feed(scans.images(config), np.arange(64), torch.device("cuda"))
+        tuned = train_classifier(encoder, feed, np.arange(64) % 3, config, balanced=True).encoder
+        changes.append(weights_of(tuned) - weights_of(encoder))
+    assert_alike(*changes)
 
 
 @needs_gpu

@@ -41,6 +41,10 @@ class Supervised(Objective):
         weights = counts.mean() / counts if balanced else np.ones(len(counts))
         self.register_buffer("class_weights", torch.tensor(weights, dtype=torch.float32))
 
+    @property
+    def steady(self) -> bool:
+        return True
+
     def forward(self, scans: Tensor, positions: Tensor, rng: Generator) -> dict[str, Tensor]:
         encoder = self.classifier.encoder.train(not self.frozen)  # frozen includes BatchNorm's statistics
         policy = LINEAR_POLICY if self.frozen else FINETUNE_POLICIES[self.config.finetune_augment]
@@ -81,6 +85,7 @@ def finetune_recipe(config: Config, scans: int) -> Recipe:
         warmup=0.1,
         seed=config.seed,
         remedy="a lower finetune_lr",
+        cuda_graph=config.cuda_graph,
     )
     needed = math.ceil(config.finetune_steps / recipe.steps_per_epoch(scans))
     return replace(recipe, epochs=max(recipe.epochs, needed))
