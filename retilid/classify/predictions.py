@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -10,8 +11,10 @@ from scipy.special import softmax
 from retilid.analysis.familiarity import Familiar
 from retilid.config import Config
 from retilid.errors import RetilidError
-from retilid.methods.encoders import Classifier
-from retilid.training.feed import infer
+from retilid.methods.numpy_regnet import NumpyClassifier
+
+if TYPE_CHECKING:
+    from retilid.methods.encoders import Classifier
 
 HEADER = rb'(file,slice|\w+,file,scans),prediction(,[pn]_[^,]*|,"[pn]_([^"]|"")*")+,flag\n'
 
@@ -34,7 +37,7 @@ def tabulate(logits: np.ndarray, classes: list[str]) -> pd.DataFrame:
 
 
 def classify(
-    classifier: Classifier,
+    classifier: "Classifier | NumpyClassifier",
     classes: list[str],
     familiar: Familiar | None,
     images: np.ndarray,
@@ -47,7 +50,12 @@ def classify(
 
     Unreadable files, and those that call themselves `photographs`, get no prediction.
     """
-    features = infer(classifier.encoder, images, rows, config)
+    if isinstance(classifier, NumpyClassifier):
+        features = classifier.features(images[rows], config)
+    else:
+        from retilid.training.feed import infer
+
+        features = infer(classifier.encoder, images, rows, config)
     table = tabulate(classifier.from_features(features), classes)
     table[(flags == "unreadable") | photographs] = ["", *[np.nan] * len(classes)]
     unfamiliar = familiar.distance(features) > 1 if familiar else False
