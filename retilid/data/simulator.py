@@ -31,8 +31,13 @@ LAYERS = {
 INNER_NUCLEAR, OUTER_NUCLEAR, OUTER_SEGMENTS, RPE = 3, 5, 9, 10
 
 
+def _bell(x: np.ndarray, power: float = 2) -> np.ndarray:
+    """1 at 0, falling to nearly 0. The tails stop at e^-30, as a CPU is very slow with far smaller floats."""
+    return np.exp(-np.minimum(np.abs(x) ** power, 30))
+
+
 def _bump(centre: float, width: float, power: float = 2) -> np.ndarray:
-    return np.exp(-(np.abs((X - centre) / width) ** power))
+    return _bell((X - centre) / width, power)
 
 
 def _texture(rng: Generator, grain: tuple[float, ...], shape: tuple[int, ...] = (WIDTH,)) -> np.ndarray:
@@ -141,9 +146,9 @@ class _Section:
 
         under = (DEPTH - self.bruch).astype(np.float32)
         vessels = np.clip(_texture(rng, (2.2, 3.2), shape) + 0.3, -1.2, 0.8)
-        choroid = 0.46 + 0.13 * vessels * np.clip(under / 7, 0, 1) * np.exp(-((under / eye.choroid) ** 4))
+        choroid = 0.46 + 0.13 * vessels * np.clip(under / 7, 0, 1) * _bell(under / eye.choroid, 4)
         choroid *= np.exp(-np.maximum(under, 0) / (1.15 * eye.choroid))
-        light += _below(self.bruch) * (choroid - light) + 0.12 * np.exp(-(under**2))
+        light += _below(self.bruch) * (choroid - light) + 0.12 * _bell(under)
 
         mask = (tops[-1] < DEPTH) & (under < 0) & (self.deposit > 1.5)
         mask |= (tops[RPE] < DEPTH) & (tops[RPE + 1] > DEPTH) & (self.fluid > 1.5)
@@ -154,10 +159,11 @@ class _Section:
             light[cyst] = 0.04
 
         shade = 0.012 * self.deposit * _below(self.bruch)
+        glint, shadow = _bell((DEPTH - tops[1] - 1) / 2.5), _below(tops[2])
         for at in rng.uniform(-1, 1, rng.integers(1, 6)):  # blood vessels glint, and shadow what is beneath
             across = _bump(at, rng.uniform(0.008, 0.018))
-            light += 0.3 * across * np.exp(-(((DEPTH - tops[1] - 1) / 2.5) ** 2))
-            shade += rng.uniform(0.2, 0.5) * across * _below(tops[2])
+            light += 0.3 * across * glint
+            shade += rng.uniform(0.2, 0.5) * across * shadow
         return light * (1 - shade), mask
 
 
