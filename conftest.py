@@ -1,11 +1,13 @@
 """How the tests and the notebooks share workers and caches. The fixtures are in tests/conftest.py."""
 
 import os
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 
+STARTUP = str(Path(__file__).parent / "tests/startup")
 SHARE_A_RUN = ("02", "03", "04", "05", "06")  # these lessons, of which only one at a time may write to it
 SLOWEST_FIRST = ["lessons", "test_studies", "test_cli", "test_recovery", "test_distributed", "09", "07", "08"]
 
@@ -16,8 +18,20 @@ def pytest_configure(config):
         caches = tempfile.TemporaryDirectory()
         config.add_cleanup(caches.cleanup)
         os.environ["RETILID_TEST_CACHES"] = caches.name
-        paths = [str(Path(__file__).parent / "tests/startup"), os.environ.get("PYTHONPATH")]
+        paths = [STARTUP, os.environ.get("PYTHONPATH")]
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    sys.path.append(STARTUP)
+    if sys.platform == "linux" and config.option.markexpr != "cuda":  # a GPU server may lack Jupyter
+        fork_kernels(config)
+
+
+def fork_kernels(config):
+    """Those that nbval or a test starts. A command in a process of its own starts its kernels as ever."""
+    import forks
+    from jupyter_client.provisioning import local_provisioner
+
+    local_provisioner.launch_kernel = forks.Kernel
+    config.add_cleanup(forks.stop_server)
 
 
 @pytest.hookimpl(tryfirst=True)  # before fixtures and kernels
