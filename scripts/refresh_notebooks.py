@@ -18,6 +18,7 @@ from PIL import Image
 from retilid.batch.report import PLOTLY
 
 NOTEBOOKS = Path(__file__).resolve().parents[1] / "notebooks"
+SHARE_A_RUN = {"03", "04", "05", "06"}
 STAND_IN = "Run this cell in JupyterLab to see the widget."
 
 
@@ -55,14 +56,16 @@ def add_pictures(notebook: nbformat.NotebookNode, scratch: Path) -> None:
 
 
 def main() -> None:
+    lessons = {path.name[:2]: path for path in sorted(NOTEBOOKS.glob("*.ipynb"))}
+    chosen = sys.argv[1:] or list(lessons)
     with tempfile.TemporaryDirectory() as scratch:
-        subprocess.run([sys.executable, "-m", "retilid", "pretrain"], cwd=scratch, check=True)
-        for path in sorted(NOTEBOOKS.glob("*.ipynb")):
-            if path.name[:2] in sys.argv[1:] or not sys.argv[1:]:
-                notebook = papermill.execute_notebook(path, None, cwd=scratch)
-                tidy(notebook)
-                add_pictures(notebook, Path(scratch))
-                nbformat.write(notebook, path)
+        if SHARE_A_RUN.intersection(chosen):
+            subprocess.run([sys.executable, "-m", "retilid", "pretrain"], cwd=scratch, check=True)
+        for number in chosen:
+            notebook = papermill.execute_notebook(lessons[number], None, cwd=scratch)
+            tidy(notebook)
+            add_pictures(notebook, Path(scratch))
+            nbformat.write(notebook, lessons[number])
 
 
 if __name__ == "__main__":
