@@ -5,6 +5,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import forks
 import nbformat
 import pandas as pd
 import papermill
@@ -82,7 +83,9 @@ def test_the_main_job_with_awkward_names(own_folder, quick_flags, tmp_path):
     (own_folder / "DME").rename(own_folder / '=1+"{a}"')
     data, out = own_folder.rename(tmp_path / "<b>my {scans}"), tmp_path / "run {x}"
     # On so few scans, UMAP is quicker without its compiler. Lesson 5 runs it with one.
-    result = command("run", data, "--out", out, *quick_flags, NUMBA_DISABLE_JIT="1")
+    result = forks.python(
+        "import retilid.__main__", "run", data, "--out", out, *quick_flags, NUMBA_DISABLE_JIT="1"
+    )
     assert result.returncode == 0, result.stderr
 
     notebooks = [nbformat.read(path, 4) for path in sorted(out.glob("notebooks/*.ipynb"))]

@@ -1,10 +1,12 @@
-"""Two gloo processes on loopback against one process. torchrun runs this file as their script."""
+"""Two gloo processes on loopback against one process."""
 
 import os
+import socket
 import subprocess
 import sys
 from dataclasses import replace
 
+import forks
 import numpy as np
 import pytest
 import torch
@@ -20,6 +22,7 @@ from retilid.training.feed import Feed
 from retilid.training.pretraining import Pretraining, pretraining_recipe
 
 CPU = torch.device("cpu")
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 CONFIG = retilid.preset(
     "demo",
     epochs=2,
@@ -68,12 +71,11 @@ def two_processes(folder, out):
 def torchrun(*words):
     start = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     start += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     result = subprocess.run(
         [*start, *map(str, words)],
         capture_output=True,
         text=True,
-        env=os.environ | loopback,
+        env=os.environ | LOOPBACK,
         timeout=200,
         check=False,
     )
@@ -83,7 +85,13 @@ def torchrun(*words):
 
 @pytest.fixture(scope="module")
 def out(folder, tmp_path_factory):
-    torchrun(__file__, folder, out := tmp_path_factory.mktemp("two"))
+    """What two processes leave, that get the variables which torchrun would set."""
+    out = tmp_path_factory.mktemp("two")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": "2"}
+    ranks = [os.environ | LOOPBACK | meeting | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
+    processes = [forks.start(two_processes, folder, out, env=environment) for environment in ranks]
+    assert [forks.finish(process) for process in processes] == [0, 0]
     return out
 
 
@@ -110,7 +118,3 @@ def test_an_uneven_share_is_refused(scans, tmp_path, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "3")
     with pytest.raises(retilid.RetilidError, match="3 processes cannot share batch_size=16"):
         retilid.pretrain(scans, CONFIG, tmp_path)
-
-
-if __name__ == "__main__":
-    two_processes(*sys.argv[1:])

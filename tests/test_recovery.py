@@ -1,13 +1,12 @@
 """Kills, full disks, rival commands and hostile run folders."""
 
-import os
 import pickle
 import shutil
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
+import forks
 import numpy as np
 import pytest
 import torch
@@ -24,7 +23,6 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, signals 
 # disk passes through is thereby left once, with a temporary file in it, and resumed from.
 KILLER = """
 import os, pathlib, re, signal, sys
-import sklearn.covariance, sklearn.tree, torch._dynamo
 import retilid.cli, retilid.runs.pretrain, retilid.summary
 from retilid.data import cache
 from retilid.training import checkpoints
@@ -57,9 +55,8 @@ while True:
 
 @linux
 def test_a_run_killed_at_every_write_ends_as_an_unbroken_one(run, folder, quick_flags, tmp_path):
-    words = [sys.executable, "-c", KILLER, "pretrain", folder, "--out", tmp_path / "run", *quick_flags]
-    environment = os.environ | {"RETILID_CACHE": str(tmp_path / "cache")}
-    result = subprocess.run(words, capture_output=True, text=True, env=environment, timeout=300, check=False)
+    words = ["pretrain", folder, "--out", tmp_path / "run", *quick_flags]
+    result = forks.python(KILLER, *words, RETILID_CACHE=str(tmp_path / "cache"))
     assert result.returncode == 0 and int(result.stdout.split()[-1]) > 25, result.stderr[-2000:]
     files = sorted(path.relative_to(run.folder) for path in run.folder.rglob("*.*"))
     assert sorted(path.relative_to(tmp_path / "run") for path in tmp_path.glob("run/**/*.*")) == files

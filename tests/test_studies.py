@@ -110,7 +110,7 @@ def test_ctrl_c_stops_the_kernels_and_leaves_a_job_to_resume(words, home):
     )
     while not list(runs.glob("*/checkpoint.safetensors")):
         assert process.poll() is None
-        time.sleep(0.1)
+        time.sleep(0.3)
     kernels = process.children()
     os.kill(process.pid, signal.SIGINT)
     assert b"Repeat the command to resume" in process.communicate(timeout=60)[1]

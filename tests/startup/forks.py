@@ -7,9 +7,13 @@ import gc
 import multiprocessing
 import os
 import runpy
+import signal
+import subprocess
 import sys
+import tempfile
 import time
 from multiprocessing import forkserver
+from pathlib import Path
 
 LIBRARIES = [
     "ipykernel.kernelapp",
@@ -47,11 +51,36 @@ def start(function, *arguments, env, cwd="."):
     return process
 
 
+def finish(process):
+    """Its exit status. One that hangs is killed."""
+    process.join(timeout=600)
+    if process.is_alive():
+        os.killpg(process.pid, signal.SIGKILL)
+        process.join()
+    return process.exitcode
+
+
 def stop_server():
     """Wait for it, so that `time` counts the work of the forks."""
     for process in multiprocessing.active_children():
         process.terminate()
     forkserver._forkserver._stop()
+
+
+def _run_script(script, words, folder):
+    for number, name in ((1, "out"), (2, "err")):
+        os.dup2(os.open(Path(folder, name), os.O_WRONLY | os.O_CREAT), number)
+    sys.argv = ["-c", *map(str, words)]
+    exec(script, {"__name__": "__main__"})
+
+
+def python(script, *words, **environment):
+    """What `python -c` does with this script and these words. The libraries have read the old environment."""
+    with tempfile.TemporaryDirectory() as folder:
+        process = start(_run_script, script, words, folder, env=os.environ | environment)
+        status = finish(process)
+        out, err = (Path(folder, name).read_text("utf-8") for name in ("out", "err"))
+    return subprocess.CompletedProcess(words, status, out, err)
 
 
 def _run_kernel(words):
