@@ -1,7 +1,5 @@
 """The `retilid` command. Heavy imports wait inside the commands, so that help and typos answer at once."""
 
-import atexit
-import gc
 import json
 import os
 import sys
@@ -13,6 +11,7 @@ import typer
 
 from retilid.config import PAPER_SEEDS, PRESETS, Config, adapt, default_preset, preset, typed
 from retilid.errors import RetilidError, explained
+from retilid.startup import speed_up_imports
 from retilid.studies.grids import BRIEF, STUDIES, tables_of
 
 if TYPE_CHECKING:
@@ -304,9 +303,7 @@ def lab(
 
 def main() -> None:
     warnings.filterwarnings("ignore", module="PIL|pydicom|openpyxl")  # what matters becomes an error
-    # Spare the garbage collector the libraries' million objects, as they load and at exit.
-    gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
+    speed_up_imports()
     try:
         app()
     except SystemExit as stop:

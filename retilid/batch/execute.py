@@ -23,6 +23,7 @@ KERNEL_OPTIONS = [
     "--IPKernelApp.log_level=CRITICAL",
     "--HistoryManager.enabled=False",
     "--InteractiveShellApp.ignore_cwd=True",  # a run from someone else may hold a module named like ours
+    "--IPKernelApp.exec_lines=import retilid.startup; retilid.startup.speed_up_imports()",
 ]
 
 
@@ -53,7 +54,7 @@ def execute_notebooks(run: Run, data: str | None) -> dict[str, nbformat.Notebook
     try:
         with tqdm(None, "Notebooks", len(sources)) as bar, ThreadPoolExecutor(1) as thread:
             others = thread.submit(execute_each, [number for number in sources if number != NEEDS_UMAP])
-            run.save_feature_space()  # meanwhile, as UMAP spends a minute compiling itself after an install
+            run.save_feature_space()  # meanwhile, as UMAP spends seconds compiling itself
             others.result()
             thread.submit(execute_each, [NEEDS_UMAP]).result()
     finally:

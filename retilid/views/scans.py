@@ -4,13 +4,16 @@ import base64
 import io
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import plotly.graph_objects as go
 from PIL import Image
 
-from retilid.analysis.gradcam import Explanation
 from retilid.views.theme import PALETTE, finish, text
+
+if TYPE_CHECKING:
+    from retilid.analysis.gradcam import Explanation
 
 PAGE_WIDTH, CAPTION_HEIGHT = 900, 26
 
@@ -57,7 +60,7 @@ def gallery(
     return finish(figure, title, round(top) + 45, margin={"l": 0, "r": 0, "t": 40, "b": 5})
 
 
-def heatmaps(maps: Sequence[tuple[str, Explanation]], title: str) -> go.Figure:
+def heatmaps(maps: Sequence[tuple[str, "Explanation"]], title: str) -> go.Figure:
     """Grad-CAMs by the name of their model, with a column for each model."""
     pictures: list[np.ndarray | None] = []
     captions, models = [], len(dict(maps))
