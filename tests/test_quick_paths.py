@@ -3,13 +3,16 @@
 import subprocess
 import sys
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
 from safetensors.torch import save_file
+from scipy import ndimage
 
 import retilid
 from retilid import RetilidError
+from retilid.data.filters import sliding, smoothed
 from retilid.methods.encoders import Classifier, Encoder
 from retilid.runs.folder import RunFolder
 from retilid.runs.identity import saved_settings
@@ -47,3 +50,13 @@ def test_a_damaged_classifier_is_named_without_torch_too(regnet_run, folder):
     file.write_bytes(file.read_bytes()[:-9])
     with pytest.raises(RetilidError, match=r"classifier\.safetensors is damaged"):
         regnet_run.predict(folder / "CNV")
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (2, 9), (3, 3), (40, 31)])
+@pytest.mark.parametrize("size", [3, 7])
+def test_box_filters_are_scipy_s(shape, size):
+    picture = np.random.default_rng(0).integers(0, 256, shape, np.int16)
+    np.testing.assert_array_equal(sliding(np.minimum, picture, size), ndimage.minimum_filter(picture, size))
+    for axis in (0, 1):
+        expected = ndimage.uniform_filter1d(picture.astype(float), size, axis)
+        np.testing.assert_allclose(smoothed(picture, size, axis), expected, 1e-6)

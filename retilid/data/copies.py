@@ -3,11 +3,11 @@
 import numpy as np
 import pandas as pd
 from PIL import Image
-from scipy import ndimage
 from scipy.cluster.hierarchy import DisjointSet
 from tqdm.auto import tqdm
 
 from retilid.data.alignment import LEAST_PIXELS, agreement
+from retilid.data.filters import sliding
 from retilid.data.groups import link
 from retilid.data.lookalikes import SIDE, find_retina, shortlists
 from retilid.data.retina import resize
@@ -19,11 +19,12 @@ MOST_MISSES = 2  # a scan's shortlist is dropped after this many that are no cop
 def thumbnail(scan: np.ndarray) -> np.ndarray:
     """A small square of the scan, with 0 for padding: black corners, and white wedges even if dimmed."""
     small = resize(scan, (2 * SIDE, 2 * SIDE))
-    darkest, brightest = ndimage.minimum_filter(small, 3), ndimage.maximum_filter(small, 3)
+    darkest, brightest = sliding(np.minimum, small, 3), sliding(np.maximum, small, 3)
     white = (darkest > 0.7 * small.max()) & (brightest - darkest <= small.max() / 60)
-    padding = ndimage.maximum_filter(white, 7) | ndimage.maximum_filter(brightest == 0, 3)
+    padding = sliding(np.maximum, white, 7) | sliding(np.maximum, brightest == 0, 3)
+    padding = padding[::2] | padding[1::2]
     shrunk = np.asarray(Image.fromarray(small).resize((SIDE, SIDE), Image.Resampling.HAMMING))
-    return np.where(padding.reshape(SIDE, 2, SIDE, 2).any((1, 3)), 0, shrunk.clip(1))
+    return np.where(padding[:, ::2] | padding[:, 1::2], 0, shrunk.clip(1))
 
 
 def find_copies(thumbnails: np.ndarray) -> np.ndarray:

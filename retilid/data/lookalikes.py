@@ -80,13 +80,16 @@ DOWN = np.stack([_waves(up * DEPTHS[:, 0] / 1.6).T for up in UPS])
 ACROSS = np.stack(  # a mirror changes the sign of the detail, and so does dividing by its width
     [_waves((COLUMNS - MIDDLE - shift) / width) / width for shift, width in product(SHIFTS, WIDTHS)]
 )
+# Gaussian filters as matrices: a blur down the band, and the slope along it.
+BLUR = ndimage.gaussian_filter1d(np.eye(len(DEPTHS), dtype=np.float32), 0.7, axis=0)
+SLOPE = ndimage.gaussian_filter1d(np.eye(SIDE, dtype=np.float32), 1, axis=1, order=1)
 
 
 def _detail(thumbnail: np.ndarray, retina: Retina, slant: float) -> np.ndarray:
     """All B-scans share their layers, so only what changes along them is kept."""
     points = retina.points(DEPTHS, COLUMNS, slant)
     band = ndimage.map_coordinates(thumbnail, points, np.float32, order=1, mode="nearest")
-    detail = ndimage.gaussian_filter(band, (0.7, 1), order=(0, 1))
+    detail = BLUR @ band @ SLOPE
     return np.tanh(2 * detail / (np.abs(detail).mean() + 1e-6))  # so that no one lesion outweighs the rest
 
 

@@ -11,6 +11,7 @@ from PIL import Image
 from scipy import ndimage
 
 from retilid.data.appearance import is_layered
+from retilid.data.filters import sliding, smoothed
 from retilid.data.formats.slices import Slice
 
 SEARCH_SIDE = 240  # a page is searched with between this many and twice as many pixels on its shorter side
@@ -18,6 +19,7 @@ PLAIN = 4  # grey levels by which JPEG ruffles a plain background
 LEAST_SEAM = 8  # grey levels, on average along the line where two pictures meet
 LEAST_DARKNESS = 0.55  # of a B-scan; see `_darkness`
 SURELY_PANEL = 0.33  # darkness; infrared pictures have about 0.25
+LEAST_PANEL = 0.15  # of the page's shorter side
 LEAST_LETTERS = 6
 
 
@@ -34,14 +36,14 @@ class Box(NamedTuple):
 
 def _runs(marked: np.ndarray) -> list[slice]:
     """The unbroken stretches of True, the longest first."""
-    edges = np.flatnonzero(np.diff(marked, prepend=False, append=False)).reshape(-1, 2).tolist()
+    edges = np.flatnonzero(np.append(marked, False) != np.append(False, marked)).reshape(-1, 2).tolist()
     return [slice(start, stop) for start, stop in sorted(edges, key=lambda edge: edge[0] - edge[1])]
 
 
 def _plain_rows(picture: np.ndarray) -> np.ndarray:
-    smooth, odd = ndimage.uniform_filter1d(picture, 3, axis=1), picture.shape[1] // 50
-    low, high = np.sort(smooth, 1)[:, [odd, -1 - odd]].T
-    return high - low <= 2 * PLAIN
+    threes, odd = sliding(np.add, picture, 3, (1,)), picture.shape[1] // 50
+    low, high = np.sort(np.ascontiguousarray(threes))[:, [odd, -1 - odd]].T
+    return high - low <= 3 * 2 * PLAIN
 
 
 def _largest_picture(page: np.ndarray, box: Box) -> Box:
@@ -63,7 +65,7 @@ def _darkness(picture: np.ndarray) -> float:
 
     Pure white and black do not count, as wedges and the surround of a round photograph have them.
     """
-    coarse = ndimage.uniform_filter1d(picture, 5, axis=0)
+    coarse = smoothed(picture, 5, axis=0)
     counted = (picture > 1) & (picture < 250)
     ordered = np.sort(np.where(counted, coarse, np.inf), 0)[:, counted.any(0)]
     if not ordered.size:
@@ -75,7 +77,7 @@ def _darkness(picture: np.ndarray) -> float:
 
 def _seams(page: np.ndarray) -> list[int]:
     """The columns at which the page changes abruptly, down much of its height."""
-    smooth = ndimage.uniform_filter1d(page, 7, axis=0)
+    smooth = smoothed(page, 7, axis=0)
     step = np.abs(smooth[:, 2:] - smooth[:, :-2]).mean(0)
     rise = step - ndimage.median_filter(step, 15)
     return (np.flatnonzero((rise > LEAST_SEAM) & (step == ndimage.maximum_filter1d(step, 5))) + 1).tolist()
@@ -89,14 +91,14 @@ def _is_bscan(page: np.ndarray, box: Box) -> bool:
 def _is_panel(page: np.ndarray, box: Box, narrowest: float) -> bool:
     """Lit throughout. So is a strip of noisy vitreous, but that is long for its height."""
     picture = page[_largest_picture(page, box)]
-    shaped = min(picture.shape) >= max(narrowest * max(picture.shape), 0.15 * min(page.shape))
+    shaped = min(picture.shape) >= max(narrowest * max(picture.shape), LEAST_PANEL * min(page.shape))
     if not shaped or not 30 < np.median(picture) < 245:
         return False
     darkness, square = _darkness(picture), min(picture.shape) > 0.9 * max(picture.shape)
     if darkness < SURELY_PANEL:
         return True
     # Part of a pale B-scan is as well lit as a dim panel, and a panel's scan lines can look like layers.
-    return darkness < LEAST_DARKNESS and (square or not is_layered(picture))
+    return darkness < LEAST_DARKNESS and (square or not is_layered(picture.astype(np.float32)))
 
 
 def _beside_panel(page: np.ndarray, seams: list[int]) -> list[Box]:
@@ -106,8 +108,8 @@ def _beside_panel(page: np.ndarray, seams: list[int]) -> list[Box]:
     def strip(start: int, stop: int) -> Box:
         return Box(slice(0, height), slice(start, stop))
 
-    if not seams:
-        return []
+    if all(min(seam, width - seam) < LEAST_PANEL * min(page.shape) for seam in seams):
+        return []  # a frame, or the edge of a wedge
     # The slivers between close seams are borders, or vessels' shadows inside the B-scan.
     pieces = [
         (start, stop) for start, stop in pairwise([0, *seams, width]) if stop - start > max(0.03 * width, 4)
@@ -153,7 +155,7 @@ def find_bscan(picture: np.ndarray) -> Box:
     if min(picture.shape) < 64:
         return Box.around(picture)
     step = max(min(picture.shape) // SEARCH_SIDE, 1)
-    page = np.asarray(Image.fromarray(picture).reduce(step), np.float32)
+    page = np.asarray(Image.fromarray(picture).reduce(step), np.int16)
     seams, blocks = _seams(page), _runs(~_plain_rows(page))
     # A panel above or below makes the page tall, or else is narrower than it and leaves a seam.
     stacked = _under_panel(page) if seams or len(page) > page.shape[1] else []
