@@ -1,12 +1,10 @@
 """A study's jobs, through papermill. A worker keeps its kernel, as starting one takes seconds."""
 
 import os
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from queue import Empty, SimpleQueue
 
 import joblib
 import nbformat
@@ -38,9 +36,7 @@ def worker_devices(device: str, count: int | None) -> list[str]:
 
 def run_jobs(study: Study, jobs: dict[Job, str], devices: list[str]) -> dict[str, str]:
     """Do every job that can be done, and return why the others failed, by name."""
-    waiting: SimpleQueue[Job] = SimpleQueue()
-    for job in jobs:
-        waiting.put(job)
+    waiting = iter(list(jobs))  # the workers share it, so each job goes to one of them
     devices = devices[: len(jobs)]
     failures: dict[str, str] = {}
     kernels: list[AsyncKernelManager] = []
@@ -49,7 +45,7 @@ def run_jobs(study: Study, jobs: dict[Job, str], devices: list[str]) -> dict[str
 
     def work(device: str) -> None:
         kernel = AsyncKernelManager()
-        for job in _take_until_empty(waiting):
+        for job in waiting:
             if not kernel.has_kernel:
                 kernels.append(kernel)
                 run_sync(kernel.start_kernel)(extra_arguments=KERNEL_OPTIONS, env=environment)
@@ -70,21 +66,13 @@ def run_jobs(study: Study, jobs: dict[Job, str], devices: list[str]) -> dict[str
             for worker in workers:
                 worker.result()
         except BaseException:  # Ctrl-C reaches neither the threads nor the kernels
-            list(_take_until_empty(waiting))  # so that no further job starts
+            list(waiting)  # so that no further job starts
             while wait(workers, timeout=1).not_done:  # again and again, as a kernel between cells ignores it
                 for kernel in kernels:
                     with suppress(RuntimeError):  # it has ended
                         run_sync(kernel.interrupt_kernel)()
             raise
     return failures
-
-
-def _take_until_empty(waiting: SimpleQueue[Job]) -> Iterator[Job]:
-    while True:
-        try:
-            yield waiting.get_nowait()
-        except Empty:
-            return
 
 
 def _try_job(study: Study, job: Job, device: str, kernel: AsyncKernelManager) -> str | None:

@@ -18,12 +18,12 @@ Result = TypeVar("Result")
 def each_file(function: Callable[[Path], Result], paths: Sequence[Path], title: str) -> Iterator[Result]:
     """`function` of each path, in order.
 
-    Threads get in each other's way, so from 512 files, or fewer large ones, processes repay the second that
-    they take to start.
+    Threads get in each other's way, so from 1,024 files, or fewer large ones, processes repay the second
+    that they take to start.
     """
     sizes = [max(path.stat().st_size, LEAST_BYTES) if path.exists() else 0 for path in paths]
     batches = np.cumsum(sizes) // BATCH_BYTES
-    many = sum(sizes) > BATCH_BYTES / 4
+    many = sum(sizes) > BATCH_BYTES / 2
     backend = {"backend": "loky", "idle_worker_timeout": 20} if many else {"backend": "threading"}
     with parallel_config(**backend):
         pool = Parallel(min(cpu_count(), 16))

@@ -9,15 +9,15 @@ import plotly.graph_objects as go
 from plotly.colors import hex_to_rgb
 from plotly.subplots import make_subplots
 
-from retilid.views.theme import GREY, PALETTE, colours, finish, text
+from retilid.views.theme import DASHED, PALETTE, colours, finish, text
 
 
-def _colour_scale(values: Any, name: str) -> dict[str, Any]:
+def _colour_scale(values: Any) -> dict[str, Any]:
     """Marker colours on a scale that a few extreme values cannot stretch."""
     values = np.asarray(values, np.float32)
     finite = values[np.isfinite(values)]
     low, high = np.percentile(finite, [2, 98]) if len(finite) else (0, 1)
-    return {"color": values, "cmin": low, "cmax": high, "colorscale": "Viridis", "colorbar_title": name}
+    return {"color": values, "cmin": low, "cmax": high, "colorscale": "Viridis", "colorbar_title": "LID"}
 
 
 def cloud(
@@ -25,15 +25,12 @@ def cloud(
 ) -> go.Figure:
     """Points in three coordinates, coloured by LID."""
     x, y, z = points.T.astype(np.float32)
-    trace = go.Scatter3d(x=x, y=y, z=z, mode="markers", marker={"size": 2, **_colour_scale(lids, "LID")})
+    trace = go.Scatter3d(x=x, y=y, z=z, mode="markers", marker={"size": 2, **_colour_scale(lids)})
     if scale:
         trace.marker.cmin, trace.marker.cmax = scale
     camera_distance = 1.3 if np.ptp(x) > 2 * np.ptp(z) else 1.75  # a row of shapes can be seen from closer
-    scene: dict[str, Any] = {
-        "aspectmode": "data",
-        "camera_eye": {"x": 0.1, "y": -camera_distance, "z": camera_distance / 4},
-    }
-    scene |= {f"{axis}axis_visible": False for axis in "xyz"}
+    eye = {"x": 0.1, "y": -camera_distance, "z": camera_distance / 4}
+    scene = {"aspectmode": "data", "camera_eye": eye} | {f"{axis}axis_visible": False for axis in "xyz"}
     return finish(go.Figure(trace), title, 340, scene=scene, uirevision=1, margin_b=0)
 
 
@@ -45,11 +42,8 @@ def scatter(table: pd.DataFrame, colour: str, title: str) -> go.Figure:
     for name, shade in colours(groups).items():
         rows = groups[name]
         faint = highlights and name == ""
-        marker: dict[str, Any] = {
-            "size": 11 if highlights and not faint else 6,
-            "opacity": 0.2 if faint else 0.8,
-        }
-        marker |= _colour_scale(rows[colour], "LID") if colour == "lid" else {"color": shade}
+        marker = _colour_scale(rows[colour]) if colour == "lid" else {"color": shade}
+        marker |= {"size": 11 if highlights and not faint else 6, "opacity": 0.2 if faint else 0.8}
         figure.add_scatter(
             x=rows["umap_x"].astype(np.float32),
             y=rows["umap_y"].astype(np.float32),
@@ -96,7 +90,7 @@ def lines(
     """Each column against the index. A column named "truth" is a dashed reference."""
     figure = go.Figure()
     for name in table:
-        style = {"mode": "lines", "line": {"dash": "dash", "color": GREY}} if name == "truth" else {}
+        style = {"mode": "lines", "line": DASHED} if name == "truth" else {}
         figure.add_scatter(x=table.index, y=table[name], name=text(name), **style)
     if log_x:
         figure.update_xaxes(type="log", tickvals=table.index)

@@ -7,7 +7,7 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from retilid.summary import FEATURE_NAMES, PROTOCOL_NAMES
-from retilid.views.theme import GREY, PALETTE, colours, finish, text
+from retilid.views.theme import DASHED, PALETTE, colours, finish, text
 
 
 def label_budget(table: list[dict[str, Any]], title: str) -> go.Figure:
@@ -28,7 +28,7 @@ def label_budget(table: list[dict[str, Any]], title: str) -> go.Figure:
             marker={"size": 12, "symbol": "star", "color": "black"} if delivered else {"size": 7},
             line_color="black" if delivered else PALETTE[len(figure.data) - 1],
         )
-    figure.add_hline(chance, line={"dash": "dash", "color": GREY}, annotation_text="chance")
+    figure.add_hline(chance, line=DASHED, annotation_text="chance")
     figure.update_xaxes(type="log", title="labelled training scans", tickvals=rows["labels"].unique())
     return finish(figure.update_yaxes(title="test accuracy", tickformat=".0%", range=[0, 1.03]), title, 420)
 
@@ -65,9 +65,7 @@ def roc_and_pr(curves: pd.DataFrame, title: str) -> go.Figure:
 def reliability(bands: pd.DataFrame, title: str) -> go.Figure:
     """From the table that `analysis.calibration.reliability` returns."""
     figure = go.Figure()
-    figure.add_scatter(
-        x=[0, 1], y=[0, 1], mode="lines", line={"dash": "dash", "color": GREY}, name="calibrated"
-    )
+    figure.add_scatter(x=[0, 1], y=[0, 1], mode="lines", line=DASHED, name="calibrated")
     figure.add_scatter(
         x=bands["confidence"],
         y=bands["accuracy"],

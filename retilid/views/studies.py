@@ -6,7 +6,7 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from retilid.views.theme import GREY, INK, PALETTE, finish, text
+from retilid.views.theme import DASHED, GREY, INK, PALETTE, finish, text
 
 
 def seeds(scores: pd.DataFrame, title: str) -> go.Figure:
@@ -55,7 +55,7 @@ def sweep(panels: Mapping[str, pd.DataFrame], title: str) -> go.Figure:
         values = [name.partition("=")[2] for name in rows.index]
         spread = {"array": rows["sd"], "thickness": 1}
         figure.add_scatter(x=values, y=rows["mean"], error_y=spread, line_color=PALETTE[0], name="", **place)
-        figure.add_hline(compared["mean"].iloc[0], line={"dash": "dash", "color": GREY}, **place)
+        figure.add_hline(compared["mean"].iloc[0], line=DASHED, **place)
     figure.update_xaxes(type="category", title=compared.index[-1].partition("=")[0])
     figure.update_yaxes(tickformat=".1~%").update_annotations(font_size=13)
     return finish(figure, title, showlegend=False, margin_t=80, yaxis_title="test accuracy")

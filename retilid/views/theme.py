@@ -9,6 +9,7 @@ import plotly.graph_objects as go
 # Okabe and Ito's palette, which stays distinct under colour blindness.
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#8C6D31")
 GREY, INK = "#8A939C", "#1F2933"
+DASHED = {"dash": "dash", "color": GREY}  # a line to compare with
 FIXED = dict(zip(["NORMAL", "CNV", "DME", "DRUSEN"], PALETTE, strict=False)) | {"": GREY}
 
 _AXIS = {"gridcolor": "#E8EBEE", "zeroline": False, "showline": True, "linecolor": GREY, "automargin": True}
