@@ -9,7 +9,7 @@ import pytest
 
 STARTUP = str(Path(__file__).parent / "tests/startup")
 SHARE_A_RUN = ("02", "03", "04", "05", "06")  # these lessons, of which only one at a time may write to it
-SLOWEST_FIRST = ["lessons", "09", "test_studies", "test_training", "test_cli", "test_recovery", "07", "08"]
+SLOWEST_FIRST = ["lessons", "test_studies", "09", "test_training", "test_cli", "07", "test_recovery", "08"]
 
 
 def pytest_configure(config):

@@ -1,10 +1,9 @@
 import json
 import os
 import signal
-import subprocess
-import sys
 import time
 
+import forks
 import numpy as np
 import pandas as pd
 import psutil
@@ -101,19 +100,20 @@ def test_a_failed_job_is_named_and_spares_the_rest(methods, study, home):
     assert "cannot supply k=200" in page and "Your own grid" in page and "The weight of the term" not in page
 
 
-def test_ctrl_c_stops_the_kernels_and_leaves_a_job_to_resume(words, home):
+def test_ctrl_c_stops_the_kernels_and_leaves_a_job_to_resume(words, home, tmp_path):
     command = words("ablation", home / "stopped", "--set=epochs=999", "--runs", runs := home / "long")
-    process = psutil.Popen(
-        [sys.executable, "-m", "retilid", *command],
-        stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background shell ignores it
+    script = "from signal import *; signal(SIGINT, default_int_handler)"  # a background shell ignores it
+    process = forks.start(
+        forks.run_script, f"{script}; import retilid.__main__", command, tmp_path, env=os.environ
     )
     while not list(runs.glob("*/checkpoint.safetensors")):
-        assert process.poll() is None
+        assert process.is_alive()
         time.sleep(0.3)
-    kernels = process.children()
+    kernels = psutil.Process(process.pid).children()
     os.kill(process.pid, signal.SIGINT)
-    assert b"Repeat the command to resume" in process.communicate(timeout=60)[1]
+    assert forks.finish(process, timeout=60) == 130 and "Repeat the command to resume" in (
+        tmp_path / "err"
+    ).read_text("utf-8")
     assert kernels and not psutil.wait_procs(kernels, 10)[1] and len(list(runs.iterdir())) <= 2
 
 

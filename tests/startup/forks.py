@@ -51,9 +51,9 @@ def start(function, *arguments, env, cwd="."):
     return process
 
 
-def finish(process):
+def finish(process, timeout=300):
     """Its exit status. One that hangs is killed."""
-    process.join(timeout=600)
+    process.join(timeout)
     if process.is_alive():
         os.killpg(process.pid, signal.SIGKILL)
         process.join()
@@ -67,7 +67,8 @@ def stop_server():
     forkserver._forkserver._stop()
 
 
-def _run_script(script, words, folder):
+def run_script(script, words, folder):
+    """For `start`. What the script prints goes to the files `out` and `err` of the folder."""
     for number, name in ((1, "out"), (2, "err")):
         os.dup2(os.open(Path(folder, name), os.O_WRONLY | os.O_CREAT), number)
     sys.argv = ["-c", *map(str, words)]
@@ -77,7 +78,7 @@ def _run_script(script, words, folder):
 def python(script, *words, **environment):
     """What `python -c` does with this script and these words. The libraries have read the old environment."""
     with tempfile.TemporaryDirectory() as folder:
-        process = start(_run_script, script, words, folder, env=os.environ | environment)
+        process = start(run_script, script, words, folder, env=os.environ | environment)
         status = finish(process)
         out, err = (Path(folder, name).read_text("utf-8") for name in ("out", "err"))
     return subprocess.CompletedProcess(words, status, out, err)
