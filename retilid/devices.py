@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from retilid.config import Config
 from retilid.distributed import launched
 from retilid.errors import RetilidError
+from retilid.threads import in_a_job
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -93,9 +94,9 @@ def reusing_memory(device: torch.device) -> Iterator[None]:
     """Keep freed memory for the next step, and hand it back at the end.
 
     glibc returns every large tensor to the kernel, and faulting the pages in again takes a third of a
-    training step on the CPU.
+    training step on the CPU. The setting is the whole process's, so jobs leave it to whoever started them.
     """
-    if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
+    if device.type != "cpu" or platform.libc_ver()[0] != "glibc" or in_a_job():
         yield
         return
     libc = ctypes.CDLL(None)

@@ -10,9 +10,10 @@ import torch
 from retilid.analysis.probes import fit_probe
 from retilid.config import Config
 from retilid.data.splits import Split
-from retilid.devices import pick_device
+from retilid.devices import cudnn_settings, pick_device, reusing_memory
 from retilid.files import write_array
 from retilid.methods.encoders import Classifier, Encoder
+from retilid.threads import Result, sharing_threads, side_by_side
 from retilid.training.feed import Feed, infer
 from retilid.training.supervised import train_classifier
 
@@ -49,6 +50,14 @@ class Task:
             return classifier
         feed = Feed(self.images, rows, pick_device(config.device))
         return train_classifier(self.encoder, feed, labels, config, balanced, self._checkpoint(name))
+
+    def side_by_side(self, jobs: list[Callable[[], Result]]) -> list[Result]:
+        """The results of jobs that each train a classifier. On a CPU, several run at once."""
+        device = pick_device(self.config.device)
+        threads = sharing_threads(self.encoder, device, len(jobs))
+        # Set for the whole process here, as the jobs would undo each other's settings when they end.
+        with cudnn_settings(autotune=False), reusing_memory(device), threads:
+            return side_by_side(jobs)
 
     def features_of(self, classifier: Classifier, rows: np.ndarray) -> np.ndarray:
         """What a classifier's encoder makes of these rows. A probe leaves the encoder as it was."""

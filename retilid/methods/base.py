@@ -9,6 +9,7 @@ from retilid.config import Config
 from retilid.devices import mixed_precision
 from retilid.distributed import gather
 from retilid.methods.encoders import Encoder
+from retilid.methods.halves import InHalves
 
 
 class Clock(NamedTuple):
@@ -22,10 +23,12 @@ class Method(nn.Module):
     """`forward(scans, rng, clock)` gives the loss, and the encoder's features for the LID term to act on."""
 
     replayable = False  # `forward` ignores the clock and changes no Python value, so a CUDA graph can hold it
+    jobs = 1  # or 2, if `forward` calls `encode_both`
 
     def __init__(self, encoder: Encoder, config: Config) -> None:
         super().__init__()
         self.encoder, self.config, self.shape = encoder, config, (config.height, config.width)
+        self.encode_both = InHalves(encoder)  # the encoder, for two views; quicker on a CPU
 
     def two_views(self, scans: Tensor, rng: Generator) -> Tensor:
         """(2N, 1, height, width), in which rows i and i + N show one scan."""
@@ -49,7 +52,7 @@ def projector(inputs: int, width: int, *last: nn.Module) -> nn.Sequential:
 class TwoViews(Method):
     """A method that is only a `loss` on the projections of two views of the whole batch."""
 
-    replayable = True
+    replayable, jobs = True, 2
 
     def __init__(self, encoder: Encoder, config: Config) -> None:
         super().__init__(encoder, config)
@@ -61,6 +64,6 @@ class TwoViews(Method):
     def forward(self, scans: Tensor, rng: Generator, clock: Clock) -> tuple[Tensor, Tensor]:
         x = self.two_views(scans, rng)
         with mixed_precision(x.device, self.config):
-            y = self.encoder(x)  # (2N, d), Eq. 8
+            y = self.encode_both(x)  # (2N, d), Eq. 8
             z = self.projector(y)  # (2N, D), Eq. 9
         return self.loss(gather(z)), y

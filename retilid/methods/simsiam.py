@@ -15,7 +15,7 @@ def negative_cosine(p: Tensor, z: Tensor) -> Tensor:
 
 
 class SimSiam(Method):
-    replayable = True
+    replayable, jobs = True, 2
 
     def __init__(self, encoder: Encoder, config: Config) -> None:
         super().__init__(encoder, config)
@@ -28,7 +28,7 @@ class SimSiam(Method):
     def forward(self, scans: Tensor, rng: Generator, clock: Clock) -> tuple[Tensor, Tensor]:
         x = self.two_views(scans, rng)
         with mixed_precision(x.device, self.config):
-            y = self.encoder(x)
+            y = self.encode_both(x)
             z = self.projector(y)
             p = self.predictor(z)
         return negative_cosine(p, z), y

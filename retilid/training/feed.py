@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from retilid.augment import plain_views
 from retilid.config import Config
 from retilid.devices import cudnn_settings, pick_device, place, upload
+from retilid.threads import check_stop, each, sharing_threads
 
 
 class Feed:
@@ -35,20 +36,26 @@ class Feed:
                 yield self.resident[on_device], on_device
 
 
-@torch.no_grad()
 def infer(
     model: Callable[[Tensor], Tensor], images: np.ndarray, rows: np.ndarray, config: Config
 ) -> np.ndarray:
     """A model's output for the plain view of each row, in float32 so that machines agree."""
-    device = pick_device(config.device)
-    if isinstance(model, torch.nn.Module):
-        place(model, device).eval()
+    device, network = pick_device(config.device), model if isinstance(model, nn.Module) else nn.Identity()
+    place(network, device).eval()
     size = 256 if device.type == "cuda" else 16  # a CPU is quickest while a batch fits its cache
-    starts = tqdm(range(0, len(rows), size), "Encoding scans", leave=False, unit="batch", delay=2)
-    with cudnn_settings(autotune=False):
-        for start in starts:
-            batch = model(plain_views(upload(images[rows[start : start + size]], device), config)).cpu()
+    starts = range(0, len(rows), size)
+
+    @torch.no_grad()
+    def encode(start: int) -> np.ndarray:
+        check_stop()
+        return model(plain_views(upload(images[rows[start : start + size]], device), config)).cpu().numpy()
+
+    with cudnn_settings(autotune=False), sharing_threads(network, device, len(starts)):
+        batches = tqdm(
+            each(encode, starts), "Encoding scans", len(starts), leave=False, unit="batch", delay=2
+        )
+        for start, batch in zip(starts, batches, strict=True):
             if start == 0:  # one block: many small ones would pin the memory freed between them
                 outputs = np.empty((len(rows), batch.shape[1]), np.float32)
-            outputs[start : start + size] = batch.numpy()
+            outputs[start : start + size] = batch
     return outputs

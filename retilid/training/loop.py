@@ -15,6 +15,7 @@ from retilid.devices import cudnn_settings, place, reusing_memory
 from retilid.distributed import is_leader, own_rows, processes, replicated
 from retilid.errors import RetilidError
 from retilid.methods.base import Clock, SteadyRate
+from retilid.threads import check_stop, sharing_threads
 from retilid.training.checkpoints import Checkpoint, History, Progress
 from retilid.training.feed import Feed
 from retilid.training.steps import Replayed, Step
@@ -26,6 +27,8 @@ OnEpoch = Callable[[History], object] | None
 
 class Objective(nn.Module):
     """What the loop trains. `forward(scans, positions, rng)` returns scalars by name, "loss" among them."""
+
+    jobs = 1  # into which a step divides, to run side by side on a CPU
 
     def __init__(self) -> None:
         super().__init__()
@@ -94,7 +97,8 @@ def train(
     done = len(progress.history) * steps + progress.step
     quiet = {} if is_leader() else {"disable": True}
     bar = tqdm(None, recipe.name, recipe.epochs * steps, initial=done, mininterval=0.5, **quiet)
-    with bar, cudnn_settings(autotune=True), reusing_memory(feed.device):
+    threads = sharing_threads(objective, feed.device, objective.jobs if processes() == 1 else 1)
+    with bar, threads, cudnn_settings(autotune=True), reusing_memory(feed.device):
         for epoch in range(len(progress.history), recipe.epochs):
             started = time.perf_counter() - progress.seconds
             shuffle = np.random.default_rng([recipe.seed, epoch])
@@ -104,6 +108,7 @@ def train(
             objective.observed = progress.observed
 
             for scans, positions in feed.batches(order[progress.step :, own_rows()]):
+                check_stop()
                 objective.clock = Clock(epoch * steps + progress.step, epoch + progress.step / steps)
                 rate = recipe.rate(objective.clock.steps, steps)
                 terms = step(scans, positions, rate)

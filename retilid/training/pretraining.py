@@ -36,7 +36,7 @@ class Pretraining(Objective):
             self.method = build_method(starting_encoder(config), config)
         options = {"normalize": config.lid_normalize, "skip_partner": config.lid_skip_partner}
         self.regularizer = LIDRegularizer(config.k, config.form, config.queue_size, **options)
-        self.config = config
+        self.config, self.jobs = config, self.method.jobs
 
     @property
     def encoder(self) -> Encoder:
