@@ -23,6 +23,7 @@ class Config:
     height: int = 96
     width: int = 224
     flatten: bool = True
+    frame: float = 0.0125
     centre_crop: float = 0.875
     test_share: float = 0.2
     drop_leaks: bool = True
@@ -119,6 +120,7 @@ _RANGES: list[tuple[str, Any, str]] = [
     ("temperature base_lr finetune_lr", lambda x: x > 0, "above 0"),
     ("epochs beta queue_size lid_delay weight_decay finetune_steps", lambda x: x >= 0, "0 or more"),
     ("centre_crop crop_scale", lambda x: 0 < x <= 1, "above 0 and at most 1"),
+    ("frame", lambda x: 0 <= x <= 0.25, "from 0 to 0.25"),
     ("warmup test_share", lambda x: 0 <= x < 1, "at least 0 and below 1"),
     ("seed", lambda x: 0 <= x < 2**32, "from 0 to 4294967295"),
 ]
@@ -150,6 +152,7 @@ def _paper(k: int, beta: float, rate: float) -> Config:
         height=224,
         width=224,
         flatten=False,
+        frame=0.0,
         centre_crop=224 / 256,
         drop_leaks=False,
         encoder="resnet50",
@@ -180,6 +183,7 @@ def _paper(k: int, beta: float, rate: float) -> Config:
 _DEMO = Config(
     height=48,
     width=112,
+    frame=0.0,
     centre_crop=1.0,
     encoder="tiny",
     weights="random",

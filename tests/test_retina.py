@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import retilid
 from retilid.data.formats import read_scan
 from retilid.data.phantoms import lesion_mask
 from retilid.data.retina import Band, prepare, remove_wedges, resize
@@ -75,3 +76,12 @@ def test_scans_without_a_retina_do_not_crash(shape, fill):
     with np.errstate(invalid="raise", divide="raise"):
         flat, _ = prepare(scan.astype(np.uint8), SHAPE, True)
     assert (flat.shape, flat.dtype) == (SHAPE, np.uint8)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_bright_line_at_the_lower_edge_is_not_the_retina(rows):
+    clean = drawn(0, 0) // 3
+    ruled = np.pad(clean[:-rows], ((0, rows), (0, 0)), constant_values=235)
+    flat, expected = (prepare(scan, SHAPE, True, retilid.Config().frame)[0] for scan in (ruled, clean))
+    np.testing.assert_allclose(flat, expected, atol=12)
+    assert np.abs(prepare(ruled, SHAPE, True, 0)[0] - expected.astype(float)).mean() > 10  # as in format 3

@@ -54,7 +54,7 @@ def explain(
 ) -> Explanation:
     """The Grad-CAM of a class, by default the predicted one, carried back onto the scan or its page."""
     box = find_bscan(scan)
-    prepared, band = prepare(scan[box], stored_shape(config), config.flatten)
+    prepared, band = prepare(scan[box], stored_shape(config), config.flatten, config.frame)
     device = pick_device(config.device)
     views = plain_views(torch.tensor(prepared, device=device)[None], config)
     with torch.no_grad(), cudnn_settings(autotune=False):  # as in `infer`, so that the probabilities agree

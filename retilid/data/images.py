@@ -27,7 +27,7 @@ def stored_shape(config: Config) -> tuple[int, int]:
 
 
 def _prepare(scan: np.ndarray, config: Config) -> np.ndarray:
-    return retina.prepare(scan, stored_shape(config), config.flatten)[0]
+    return retina.prepare(scan, stored_shape(config), config.flatten, config.frame)[0]
 
 
 def _prepare_file(path: Path, config: Config, has_pages: bool) -> list[np.ndarray]:
@@ -48,7 +48,9 @@ def cached_images(
         images = (image for part, count in zip(parts, counts, strict=True) for image in part[:count])
         save_rows(images, (len(files), *shape), np.uint8, target)
 
-    return np.load(made_once(cache / f"{key(fingerprint, shape, config.flatten)}.npy", make), "r")
+    return np.load(
+        made_once(cache / f"{key(fingerprint, shape, config.flatten, config.frame)}.npy", make), "r"
+    )
 
 
 def new_scans(files: list[str], config: Config) -> Iterator[tuple[pd.DataFrame, np.ndarray]]:

@@ -77,6 +77,12 @@ def remove_wedges(scan: np.ndarray) -> np.ndarray:
     return scan * ~wedges
 
 
+def remove_frame(scan: np.ndarray, share: float) -> np.ndarray:
+    """Paint over this share of the rows at the top and the bottom, where a bright line passes for tissue."""
+    rows = int(share * len(scan))
+    return np.pad(scan[rows : len(scan) - rows], ((rows, rows), (0, 0)), "edge")
+
+
 def _baseline(tissue: np.ndarray) -> np.ndarray:
     """Coefficients of a smooth curve, in rows, along the bright pigment epithelium (RPE) under the retina.
 
@@ -135,11 +141,13 @@ def find_band(scan: np.ndarray) -> Band:
     return Band(tuple(coefficients / rows), float(above + BELOW * thickness) / rows)
 
 
-def prepare(scan: np.ndarray, shape: tuple[int, int], flatten: bool) -> tuple[np.ndarray, Band]:
+def prepare(
+    scan: np.ndarray, shape: tuple[int, int], flatten: bool, frame: float = 0.0
+) -> tuple[np.ndarray, Band]:
     """A scan as the encoder's cache holds it, uint8 of this shape, and the band that it shows."""
     if not flatten:
         return resize(scan, shape), Band()
-    scan = remove_wedges(scan)
+    scan = remove_frame(remove_wedges(scan), frame)
     band = find_band(scan)
     flat = band.cut(scan, shape)
     dark, bright = np.percentile(flat[flat > 0], [10, 99.8]) if flat.any() else (0, 1)

@@ -20,7 +20,8 @@ from retilid.training.checkpoints import save_tensors
 
 def export_encoder(encoder: Encoder, config: Config, path: Path) -> None:
     """The backbone's state dict. The note "timm" holds the arguments of `timm.create_model`, as JSON."""
-    notes = {name: getattr(config, name) for name in ("encoder", "height", "width", "flatten", "centre_crop")}
+    settings = "encoder", "height", "width", "flatten", "frame", "centre_crop"
+    notes = {name: getattr(config, name) for name in settings}
     notes["timm"] = json.dumps(timm_arguments(config))
     for name, value in (("mean", encoder.mean), ("std", encoder.std)):  # one for grey, or one a colour
         notes[name] = value if encoder.built_in else value.flatten().tolist()

@@ -14,7 +14,9 @@ from retilid.errors import RetilidError
 FORMAT = 4
 # Format 3 read files of these suffixes, and DICOM files with none or with a number.
 READ_BY_FORMAT_3 = re.compile(r"(\.(jpe?g|png|bmp|tiff?|dcm|dicom|vol|e2e|\d+)|(^|/)[^./]*)$", re.IGNORECASE)
+SINCE_FORMAT_3 = {"frame": 0.0}  # new settings, with the values that do as format 3 did
 UNNAMED_BY_FORMAT_3 = [
+    *SINCE_FORMAT_3.items(),
     ("lid_delay", 0),
     ("lid_normalize", False),
     ("lid_skip_partner", False),
@@ -31,8 +33,13 @@ def upgraded_record(record: dict[str, Any], folder: Path) -> dict[str, Any]:
     if saved < 3:
         raise RetilidError(f"{folder} has run format {saved}, which is too old. Train again in a new folder.")
     if saved == 3:
-        return record | {"data": record["data"] | {"notes": [], "weights": None, "read_by_format": 3}}
-    return record
+        record = record | {"data": record["data"] | {"notes": [], "weights": None, "read_by_format": 3}}
+    return with_later_settings(record)
+
+
+def with_later_settings(record: dict[str, Any]) -> dict[str, Any]:
+    """The record of a run or a study, with any settings that did not exist when it was made."""
+    return record | {"settings": SINCE_FORMAT_3 | record["settings"]}
 
 
 def upgraded_split(table: pd.DataFrame) -> pd.DataFrame:

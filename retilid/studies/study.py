@@ -16,6 +16,7 @@ from retilid.errors import RetilidError, check_choice
 from retilid.files import read_csv, write_csv, write_json
 from retilid.runs import Run
 from retilid.runs.identity import changed_settings, file_digests, saved_settings
+from retilid.runs.migrations import with_later_settings
 from retilid.studies.grids import AND, Arm, Tables, located, located_arm, method_label
 from retilid.studies.jobs import SCORES, Job
 
@@ -220,6 +221,6 @@ def _scans_identity(scans: Scans) -> list[str | None]:
 
 def _read_record(folder: Path) -> dict[str, Any]:
     try:
-        return json.loads((folder / RECORD).read_bytes())
+        return with_later_settings(json.loads((folder / RECORD).read_bytes()))
     except (FileNotFoundError, NotADirectoryError, ValueError) as error:
         raise RetilidError(f"{folder} is not a study's folder. Name one that is, or a new one.") from error
