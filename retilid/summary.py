@@ -138,6 +138,11 @@ def _score_cautions(run: Run) -> Iterator[str]:
         if run.config.epochs:
             line += " Pre-training saw those scans, though without labels, which may raise it."
         yield line
+    if expected := metrics.get("expected_accuracy"):
+        yield (
+            "Cross-validation reads low on scans that were suggested for being doubtful. "
+            f"Calibrated confidence puts the accuracy on the unlabelled scans at about {expected:.0%}."
+        )
     if flags := metrics.get("flags"):
         yield f"{sum(flags.values()):,} test scans are flagged ({_tally(flags)}), and count in the score."
     if metrics.get("calibration", {}).get("scans") == 0:

@@ -13,8 +13,9 @@ from typer.testing import CliRunner
 
 import retilid
 from retilid import RetilidError, summary
-from retilid.analysis.selection import choose, doubt
-from retilid.analysis.spreading import confident_labels, spread
+from retilid.analysis.probes import probe
+from retilid.analysis.selection import choose, evened, expected_accuracy, worth
+from retilid.analysis.spreading import confident_labels, guess, in_proportion, spread
 from retilid.classify import task
 from retilid.classify.delivery import DELIVERED
 from retilid.cli import app
@@ -54,7 +55,7 @@ def test_labels_follow_a_curved_cluster_and_reach_no_other():
 def test_picks_are_those_of_a_plain_greedy_search(given):
     points, labels = np.random.default_rng(1).normal(size=(80, 6)), np.full(80, -1)
     labels[given] = np.arange(len(given)) % 2
-    cosine, weights = 1 - cdist(*[points - points.mean(0)] * 2, "cosine"), (1 + doubt(points, labels)) ** 2
+    cosine, weights = 1 - cdist(*[evened(points)] * 2, "cosine"), worth(points, labels)
     picks = list(given)
     for _ in range(12):
         picks.append(max(set(range(80)) - set(picks), key=lambda j: cosine[[*picks, j]].max(0) @ weights))
@@ -63,10 +64,46 @@ def test_picks_are_those_of_a_plain_greedy_search(given):
 
 def test_picks_find_a_rare_cluster_and_pass_over_labelled_ones():
     points, kinds = clusters([100, 50, 20, 4])
+    points = points @ np.random.default_rng(0).normal(size=(16, 16))  # no feature is noise alone
     labels = np.full(174, -1)
-    assert kinds[choose(points, labels, 4)].tolist() == [0, 1, 2, 3]
+    picked = kinds[choose(points, labels, 8)].tolist()
+    assert picked[:3] == [0, 1, 2] and 3 in picked  # eight random picks miss it five times in six
     labels[[0, 160]] = [0, 1]
-    assert kinds[choose(points, labels, 2)].tolist() == [1, 3]
+    picked = kinds[choose(points, labels, 6)].tolist()
+    assert picked[0] == 1 and 3 in picked
+
+
+def clinic(seed):
+    """One common class, and two rare ones at its edges."""
+    rng, kinds = np.random.default_rng(seed), np.repeat([0, 1, 2], [540, 30, 30])
+    return 3.5 * np.eye(8)[kinds] * (kinds > 0)[:, None] + rng.normal(size=(600, 8)), kinds
+
+
+def test_scaling_meets_the_proportions_and_keeps_the_odds():
+    shares = np.random.default_rng(0).dirichlet([1, 1, 1], 200)
+    scaled = in_proportion(shares, np.array([0.7, 0.25, 0.05]))
+    np.testing.assert_allclose([*scaled.mean(0), *scaled.sum(1)], [0.7, 0.25, 0.05, *[1] * 200], atol=1e-4)
+    assert np.linalg.matrix_rank(scaled / shares, 1e-4) == 1  # a factor a row, times a factor a class
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_guesses_do_not_hand_a_rare_class_the_scans_of_a_common_one(seed):
+    points, kinds = clinic(seed)
+    labels = np.where(np.arange(600) % 6 == 0, kinds, -1)
+    wrong = [(shares(points, labels).argmax(1) != kinds)[:540].sum() for shares in (guess, spread)]
+    assert wrong[0] < 54 and wrong[0] < wrong[1] / 2
+
+
+def test_rounds_seek_the_rare_and_the_estimate_allows_for_their_hardness():
+    points, kinds = clinic(0)
+    labels = np.full(600, -1)
+    assert expected_accuracy(points, labels, np.arange(600)) is None
+    for _ in range(6):
+        picks = choose(points, labels, 10)
+        labels[picks] = kinds[picks]
+    assert (labels > 0).sum() >= 9  # a random draw holds 6
+    right = (probe(points[labels >= 0], labels[labels >= 0], points) == kinds)[labels < 0].mean()
+    assert expected_accuracy(points, labels, np.arange(600)) == pytest.approx(right, abs=0.06)
 
 
 @pytest.fixture(scope="module")
@@ -235,6 +272,26 @@ def test_a_list_that_is_labelled_while_suggest_works_is_kept(own, tmp_path, monk
     with pytest.raises(RetilidError, match="may hold your labels"):
         retilid.suggest(own, 5, out=path)
     assert read_table(path)["label"].ne("").sum() == 3
+
+
+def test_the_widget_chooses_again_and_removes_no_row(own, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rounds = Rounds(own, scans := own.scans())
+    path = rounds.open(14)
+    listed = read_table(path)["file"].tolist()
+    widget = Labeller(scans, path, [], rounds.guide)
+    widget.move(1)
+    for _ in range(14):
+        shown = widget.table["file"].iloc[widget.position]
+        widget.label(shown.split("-")[0])
+    table = read_table(path)
+    done = table[1:15]  # in the order of labelling, after the one that was skipped
+    assert (done["label"] == done["file"].str.split("-").str[0]).all() and table["label"].ne("").sum() == 14
+    assert table["file"].is_unique and set(listed) < set(table["file"]) and table["file"].iloc[0] == listed[0]
+    assert "A rough guess" in widget.status.value and "14 labels wanted" in widget.status.value
+
+    (tmp_path / "mine.csv").write_text("file,slice,label\nCNV-1-1.png,,\n")
+    assert rounds.open(14, "mine.csv") and rounds.guide is None  # a user's own list stays as it is
 
 
 def labelled_files(rounds):

@@ -1,9 +1,11 @@
 """Making probabilities mean what they say, and checking that they do."""
 
+from collections.abc import Callable
+
 import numpy as np
 import pandas as pd
 from scipy.optimize import minimize_scalar
-from scipy.special import betaincinv, log_softmax
+from scipy.special import betaincinv, log_softmax, softmax
 
 BIN_EDGES = np.array([0, 0.4, 0.6, 0.8, 0.9, 0.97, 1])  # finer where a good classifier puts most scans
 
@@ -17,11 +19,22 @@ def fit_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
     count, classes = logits.shape
     doubt = 1 / (count + 2)
     targets = np.where(np.eye(classes, dtype=bool)[labels], 1 - doubt, doubt / (classes - 1))
+    return _best_temperature(lambda temperature: -(targets * log_softmax(logits / temperature, 1)).sum())
 
-    def loss(log_temperature: float) -> float:
-        return -(targets * log_softmax(logits / np.exp(log_temperature), 1)).sum()
 
-    return float(np.exp(minimize_scalar(loss, bounds=np.log([0.2, 20]), method="bounded").x))
+def mean_confidence(logits: np.ndarray) -> float:
+    """The accuracy to expect of calibrated logits. It needs no labels."""
+    return float(softmax(logits, 1).max(1).mean())
+
+
+def temperature_for(logits: np.ndarray, confidence: float) -> float:
+    """The divisor of the logits that gives them this `mean_confidence`."""
+    return _best_temperature(lambda temperature: abs(mean_confidence(logits / temperature) - confidence))
+
+
+def _best_temperature(loss: Callable[[float], float]) -> float:
+    best = minimize_scalar(lambda log: loss(np.exp(log)), bounds=np.log([0.2, 20]), method="bounded")
+    return float(np.exp(best.x))
 
 
 def reliability(confidence: np.ndarray, right: np.ndarray) -> pd.DataFrame:

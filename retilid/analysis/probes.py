@@ -42,6 +42,12 @@ def probe(features: np.ndarray, labels: np.ndarray, queries: np.ndarray) -> np.n
     return (queries @ weight.T + bias).argmax(1)
 
 
+def probe_logits(features: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """For every row, from a probe fitted to those that have a label. -1 is none."""
+    weight, bias = fit_probe(features[labels >= 0], labels[labels >= 0])
+    return features @ weight.T + bias
+
+
 def knn(features: np.ndarray, labels: np.ndarray, queries: np.ndarray) -> np.ndarray:
     """A distance-weighted vote of the 20 nearest by cosine, or of as many as the rarest class has labels."""
     if len(labels) > MOST_VOTERS:

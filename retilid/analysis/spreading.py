@@ -2,8 +2,11 @@
 
 import numpy as np
 from scipy.sparse import diags_array
+from scipy.special import softmax
 from sklearn.neighbors import kneighbors_graph
 from sklearn.preprocessing import normalize
+
+from retilid.analysis.probes import probe_logits
 
 NEIGHBOURS = 10
 PASSED_ON = 0.9  # the share of its evidence that a scan takes from its neighbours
@@ -30,6 +33,25 @@ def spread(features: np.ndarray, labels: np.ndarray) -> np.ndarray:
     for _ in range(PASSES):
         evidence = PASSED_ON * (graph @ evidence) + sources
     return evidence / np.maximum(evidence.sum(1, keepdims=True), 1e-30)
+
+
+def in_proportion(shares: np.ndarray, proportions: np.ndarray) -> np.ndarray:
+    """`shares`, (n, classes), with each class scaled until it holds its proportion of the whole."""
+    shares = shares + 1e-9
+    for _ in range(PASSES):  # Sinkhorn's method: columns and rows in turn
+        shares = normalize(shares * proportions / np.maximum(shares.mean(0), 1e-12), "l1")
+    return shares
+
+
+def guess(features: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Each row's probabilities, (n, classes): the mean of a probe's and of spreading's.
+
+    Spreading alone takes the classes to be equally common, and hands a rare one the scans of a common one.
+    So it is held to the proportions that the probe finds.
+    """
+    probed = softmax(probe_logits(features, labels), 1)
+    proportions = np.bincount(probed.argmax(1), minlength=probed.shape[1]) / len(probed)
+    return (probed + in_proportion(spread(features, labels), proportions)) / 2
 
 
 def confident_labels(shares: np.ndarray, labels: np.ndarray, keep: float = 0.8) -> np.ndarray:

@@ -1,13 +1,17 @@
 """The training scans as classifiers see them that never met their patient."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from retilid.analysis.familiarity import Familiar
-from retilid.classify.self_training import fit_classifier
+from retilid.classify.self_training import fit_classifier, will_guess
 from retilid.classify.task import Task, sample
+from retilid.data.folds import FOLDS
+from retilid.data.splits import Split
 from retilid.methods.encoders import Classifier
 
 ENOUGH = 300  # held-out scans to fit one temperature
@@ -19,6 +23,7 @@ class HeldOut:
 
     rows: np.ndarray
     logits: np.ndarray
+    unlabelled_logits: np.ndarray
     distances: np.ndarray
     complete: bool  # every fold had its turn
 
@@ -27,27 +32,43 @@ def familiar_region(task: Task, classifier: Classifier, rows: np.ndarray) -> Fam
     return Familiar.around(task.features_of(classifier, sample(rows)))
 
 
-def cross_validate(task: Task) -> HeldOut:
-    """Fold after fold, until there is enough to calibrate on. Without a test set, every fold is needed."""
-    split = task.split
-    rows, found, complete = np.empty(0, int), np.empty((0, len(split.classes) + 1)), True
+def cross_validate(task: Task, meanwhile: Callable[[], Classifier]) -> tuple[HeldOut, Classifier]:
+    """What the folds find, and the classifier that `meanwhile` trains beside them."""
+    split, folds = task.split, _needed_folds(task.split)
+    jobs: list[Callable[[], Any]] = [meanwhile]
+    for name, (kept, held_out) in folds.items():
+        jobs.append(partial(task.cached_result, name, partial(_try_fold, task, name, kept, held_out)))
+    classifier, *outputs = task.side_by_side(jobs)
+
+    rows = np.concatenate([np.empty(0, int), *(held_out for _, held_out in folds.values())])
+    found = np.concatenate([np.empty((0, len(split.classes) + 1)), *outputs])
+    labelled, logits, complete = split.labelled[rows], found[:, :-1], len(folds) == len(split.folds())
+    return HeldOut(rows[labelled], logits[labelled], logits[~labelled], found[:, -1], complete), classifier
+
+
+def _needed_folds(split: Split) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """The kept and held-out rows of enough folds to calibrate on. Without a test set, all are needed."""
+    folds, count = {}, 0
     for fold, (kept, held_out) in split.folds().items():
-        if split.labelled[rows].sum() >= ENOUGH and len(split.test):
-            complete = False
+        if count >= ENOUGH and len(split.test):
             break
-        labelled, name = split.labelled[held_out], f"fold {fold + 1}"
-        held_out = np.concatenate([held_out[labelled], sample(held_out[~labelled])])
-        outputs = task.cached_result(name, partial(_try_fold, task, name, kept, held_out))
-        rows, found = np.concatenate([rows, held_out]), np.concatenate([found, outputs])
-    labelled = split.labelled[rows]
-    return HeldOut(rows[labelled], found[labelled, :-1], found[:, -1], complete)
+        labelled = split.labelled[held_out]
+        folds[f"fold {fold + 1}"] = kept, np.concatenate([held_out[labelled], sample(held_out[~labelled])])
+        count += labelled.sum()
+    return folds
 
 
 def _try_fold(task: Task, name: str, kept: np.ndarray, held_out: np.ndarray) -> np.ndarray:
     """The held-out scans' logits, and in one more column their distance from the kept ones."""
-    labelled = int(task.split.labelled[kept].sum())
-    steps = task.config.finetune_steps * labelled // len(task.split.train)  # as many epochs as on all
-    classifier = fit_classifier(task, name, kept, replace(task.config, finetune_steps=steps))
+    config = task.config
+    if will_guess(task, task.split.training):  # so few labels do not repay folds of full length
+        epochs, steps = max(config.finetune_epochs // FOLDS, 1), config.finetune_steps // FOLDS
+    else:  # as many epochs as on all labels
+        labelled = int(task.split.labelled[kept].sum())
+        epochs, steps = config.finetune_epochs, config.finetune_steps * labelled // len(task.split.train)
+    classifier = fit_classifier(
+        task, name, kept, replace(config, finetune_epochs=epochs, finetune_steps=steps)
+    )
     features = task.features_of(classifier, held_out)
     distances = familiar_region(task, classifier, kept).distance(features)
     return np.column_stack([classifier.from_features(features), distances])

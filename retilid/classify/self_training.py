@@ -6,28 +6,44 @@ from functools import partial
 import numpy as np
 from scipy.special import softmax
 
-from retilid.analysis.spreading import confident_labels, spread
+from retilid.analysis.spreading import confident_labels, guess
 from retilid.classify.task import Task, sample
 from retilid.config import Config
 from retilid.methods.encoders import Classifier
-from retilid.training.feed import infer
+from retilid.training.supervised import finetune_recipe
 
+TEACHER_SHARE = 0.25  # of the steps, for the network that helps to guess
 GUESSES_A_LABEL = 3  # given labels are repeated until they make a quarter of what is trained on
 
 
 def fit_classifier(task: Task, name: str, rows: np.ndarray, config: Config) -> Classifier:
     """A classifier that learns from these rows alone, whether they have a label or not."""
-    rows, labels = examples(task, name, rows, config)
-    if not task.split.labelled[rows].all():  # guessing had the first third
-        config = replace(config, finetune_epochs=max(2 * config.finetune_epochs // 3, 1))
-    return task.train(name, rows, labels, config)
+    chosen, labels = examples(task, name, rows, config)
+    if will_guess(task, rows):
+        config = _share_of_steps(config, 1 - TEACHER_SHARE, task.split.labelled[rows].sum())
+    return task.train(name, chosen, labels, config)
+
+
+def will_guess(task: Task, rows: np.ndarray) -> bool:
+    wanted = task.config.self_training and task.config.classifier == "finetune"
+    return wanted and len(_unlabelled(task, rows)) > task.split.labelled[rows].sum()
+
+
+def _share_of_steps(config: Config, share: float, labels: int) -> Config:
+    """Settings that take this share of the steps that fine-tuning on so many labels alone would."""
+    recipe = finetune_recipe(config, labels)
+    steps = int(share * recipe.epochs * recipe.steps_per_epoch(labels))
+    return replace(config, finetune_epochs=1, finetune_steps=steps)
+
+
+def _unlabelled(task: Task, rows: np.ndarray) -> np.ndarray:
+    return sample(rows[~task.split.labelled[rows] & (task.flags[rows] == "")])
 
 
 def examples(task: Task, name: str, rows: np.ndarray, config: Config) -> tuple[np.ndarray, np.ndarray]:
     """The rows to train on, and their classes: the labelled ones, and any guesses."""
-    labelled = task.split.labelled[rows]
-    given, free = rows[labelled], sample(rows[~labelled & (task.flags[rows] == "")])
-    if not (config.self_training and config.classifier == "finetune" and len(free) > len(given)):
+    given, free = rows[task.split.labelled[rows]], _unlabelled(task, rows)
+    if not will_guess(task, rows):
         return given, task.split.labels[given]
     pool, teacher = np.concatenate([given, free]), f"guesses for {name}"
     labels = task.cached_result(teacher, partial(_guess, task, teacher, pool, config))
@@ -38,13 +54,12 @@ def examples(task: Task, name: str, rows: np.ndarray, config: Config) -> tuple[n
 
 
 def _guess(task: Task, name: str, pool: np.ndarray, config: Config) -> np.ndarray:
-    """Three votes: a network tuned briefly on the labels, and their spread in its features and in the
+    """Three votes: a network tuned briefly on the labels, and the `guess` from its features and from the
     pre-trained ones. The last is best after good pre-training, and alone would mislead after poor.
     """
     labels = task.split.labels[pool]
-    epochs, steps = max(config.finetune_epochs // 3, 1), config.finetune_steps // 3
-    brief = replace(config, finetune_epochs=epochs, finetune_steps=steps, finetune_augment="oct")
+    brief = replace(_share_of_steps(config, TEACHER_SHARE, (labels >= 0).sum()), finetune_augment="oct")
     teacher = task.train(name, pool[labels >= 0], labels[labels >= 0], brief)
-    tuned = infer(teacher.encoder, task.images, pool, config)
-    spreads = spread(tuned, labels) + spread(task.features["pretrained"][pool], labels)
-    return confident_labels(softmax(teacher.from_features(tuned), 1) + spreads, labels)
+    tuned = task.features_of(teacher, pool)
+    guesses = guess(tuned, labels) + guess(task.features["pretrained"][pool], labels)
+    return confident_labels(softmax(teacher.from_features(tuned), 1) + guesses, labels)

@@ -10,9 +10,10 @@ from time import monotonic
 import ipywidgets as widgets
 import pandas as pd
 
+from retilid.course.guide import Guide
 from retilid.data.labels import scans_named
 from retilid.data.scans import Scans
-from retilid.data.sheets import Table, open_table, read_table, write_labels
+from retilid.data.sheets import Table, open_table, put_after, read_table, write_labels
 from retilid.errors import RetilidError, explained
 from retilid.views.scans import data_uri
 
@@ -26,11 +27,15 @@ class Labeller(widgets.VBox):
     """One scan at a time, with a button for each class. It opens at the first row that has no label.
 
     The table on disk is the only record, and is read again at every click. So nothing is lost with the
-    kernel, and edits made in a spreadsheet are kept.
+    kernel, and edits made in a spreadsheet are kept. A `guide` chooses the next scan again after each new
+    label. That scan gets the next row, and no row is ever removed.
     """
 
-    def __init__(self, scans: Scans, table: str | Path, classes: Sequence[str]) -> None:
+    def __init__(
+        self, scans: Scans, table: str | Path, classes: Sequence[str], guide: Guide | None = None
+    ) -> None:
         self.scans, self.path = scans, Path(table).expanduser().resolve()
+        self.guide, self.outlook = guide, ""
         if self.path.suffix.lower() != ".csv":
             raise RetilidError(f"The labeller saves to a .csv file, not {self.path}. Save the table as one.")
         self.table = read_table(self.path)
@@ -55,6 +60,7 @@ class Labeller(widgets.VBox):
 
     def label(self, name: str) -> None:
         """Label the scan on show and go on, unless its label has changed on disk since it was shown."""
+        is_new = False
         with self._reporting("Not saved."):
             shown = self.table["label"].iloc[self.position]
             saved = self._reload()
@@ -64,9 +70,13 @@ class Labeller(widgets.VBox):
             numbers = self.table.index[[row == self.rows[self.position] for row in self.rows]]
             write_labels(saved, dict.fromkeys(numbers, name))
             self.table.loc[numbers, "label"] = name
+            is_new = bool(name and not shown)
             if name and shown:  # going over earlier labels
                 self.position = min(self.position + 1, len(self.table) - 1)
-            elif name:  # on to the next empty row, if there is one
+        if is_new:
+            with self._reporting("Saved, but no new scan was chosen."):
+                if self.guide:
+                    self._follow(self.guide)
                 self.position += int(self.table["label"].iloc[self.position :].eq("").to_numpy().argmax())
 
     def move(self, step: int) -> None:
@@ -78,6 +88,19 @@ class Labeller(widgets.VBox):
         if monotonic() >= self.ready_at:
             self.label(name)
             self.ready_at = monotonic() + DOUBLE_CLICK
+
+    def _follow(self, guide: Guide) -> None:
+        """Put the guide's choice in the next row, until the table has as many labels as it wants."""
+        row, accuracy = guide.advise(skipped=self.rows[: self.position])
+        self.outlook = f" A rough guess so far: {accuracy:.0%} of the scans right." if accuracy else ""
+        saved = self._reload()
+        if self.table["label"].ne("").sum() >= guide.count:
+            self.outlook += f" That makes the {guide.count} labels wanted. Other rows are spare."
+        elif row is not None:
+            numbers = dict(zip(self.rows, self.table.index, strict=True))
+            cells = {column: self.scans.table[column][row] for column in ("file", "slice")}
+            put_after(saved, self.table.index[self.position], numbers.get(row, cells))
+            self._reload()
 
     def _rows_of(self, given: pd.DataFrame) -> list[int]:
         """For each row of the label table, the row in `scans` of the one scan that it names."""
@@ -124,6 +147,7 @@ class Labeller(widgets.VBox):
         self.status.value = warning + html.escape(
             f"Scan {self.position + 1} of {len(self.table)}: {where}. "
             f"{'All' if done == len(self.table) else done} labelled and saved in {self.path.name}."
+            + self.outlook
         )
 
 

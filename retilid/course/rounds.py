@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from retilid.course.guide import Guide
 from retilid.data.labels import scans_named
 from retilid.data.scans import Scans
 from retilid.data.sheets import read_table
@@ -32,6 +33,7 @@ class Rounds:
         self.index = read_csv(INDEX, INDEX_COLUMNS) if INDEX.exists() else pd.DataFrame(columns=INDEX_COLUMNS)
         self.tables: list[Path] = []
         self.notes: list[str] = []
+        self.guide: Guide | None = None  # for the open table, if it is one of suggestions
         self.listed = [Path(row["table"]) for row in self.index.to_dict("records") if self._is_ours(row)]
         for table in dict.fromkeys(self.listed):
             if table.exists():
@@ -49,11 +51,13 @@ class Rounds:
             self._add_labels_of_runs()
         if path is None:
             path = self.tables[-1] if self.tables else self._unused_name()
+        suggested = not path.exists() or path.parent == INDEX.parent
         if not path.exists():
             suggest(self.run, count, self.tables or None, self.scans.source, out=path)
             self.index = self.index[self.index["table"] != str(path)]  # the name may have served other scans
             self._add(path)
         self._record()
+        self.guide = Guide(self.run, self.scans, self.tables, count) if suggested else None
         return path
 
     def _record(self) -> None:

@@ -167,5 +167,28 @@ def write_labels(table: Table, labels: dict[int, str]) -> None:
             raise RetilidError(f"{table.path} cannot hold {label!r}. Save it as CSV UTF-8.")
         grid[number] = grid[number] + [""] * (place + 1 - len(grid[number]))
         grid[number][place] = re.sub(FORMULA, r"'\1", label)
+    _write_rows(table, list(grid.values()))
+
+
+def put_after(table: Table, number: int, row: int | dict[str, str]) -> None:
+    """Save a CSV table with a row moved, or a new one of these cells added, after the row of this number."""
+    grid = dict(table.sheet.grid)
+    if isinstance(row, dict):
+        cells = [""] * len(table.header)
+        for column, text in row.items():
+            if text and not (column in table.columns and table.sheet.is_legible(text)):
+                raise RetilidError(
+                    f"{table.path} cannot hold {text!r}. Save it as CSV UTF-8, with a {column} column."
+                )
+            if text:
+                cells[table.columns[column]] = re.sub(FORMULA, r"'\1", text)
+    else:
+        cells = grid.pop(row)
+    rows = list(grid.values())
+    rows.insert(list(grid).index(number) + 1, cells)
+    _write_rows(table, rows)
+
+
+def _write_rows(table: Table, rows: list[list[str]]) -> None:
     with atomic(table.path) as draft, draft.open("w", encoding=table.sheet.encoding, newline="") as file:
-        csv.writer(file, delimiter=table.sheet.separator, lineterminator="\n").writerows(grid.values())
+        csv.writer(file, delimiter=table.sheet.separator, lineterminator="\n").writerows(rows)

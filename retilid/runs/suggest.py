@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from retilid.analysis.selection import choose
+from retilid.data.scans import Scans
 from retilid.errors import RetilidError
 from retilid.files import Paths, write_csv
 from retilid.runs.run import Run
@@ -30,6 +31,25 @@ def suggest(
     run = run if isinstance(run, Run) else Run.open(run)
     target = _check_target(Path(out).expanduser()) if out else None
     scans = run.scans(data)
+    rows, numbers = candidates(run, scans, labels)
+    free = int((numbers < 0).sum())
+    if not free:
+        raise RetilidError(
+            "Every training scan has a label already, or a copy of it has. There is nothing to suggest."
+        )
+    if not 1 <= count <= free:
+        raise RetilidError(
+            f"count must be from 1 to {free:,}, not {count}: so many distinct scans are on offer."
+        )
+    chosen = rows[choose(run.features()[rows], numbers, count)]
+    table = run.split[COLUMNS].iloc[chosen].reset_index(drop=True)
+    if target:
+        write_csv(table, _check_target(target))  # again, as someone may have begun to label it meanwhile
+    return table
+
+
+def candidates(run: Run, scans: Scans, labels: Paths | None) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of the training scans that have a label or may be suggested, and their class numbers or -1."""
     split = scans.listing(run.partition)
     known, training = split["label"], split["split"].eq("train")
     if labels is not None:
@@ -40,23 +60,11 @@ def suggest(
     labelled = training & known.ne("")
     free = training & split["flag"].eq("") & ~split["copy"].isin(split["copy"][known != ""])
     free &= ~split["copy"].where(free).duplicated()
-    most = min(int(free.sum()), MOST_SCANS)
-    if not 1 <= count <= most:
-        raise RetilidError(
-            f"count must be from 1 to {most:,}, not {count}: {free.sum():,} distinct scans lack a label."
-            if most
-            else "Every training scan has a label already, or a copy of it has. There is nothing to suggest."
-        )
     rng = np.random.default_rng(run.config.seed)
     rows = np.sort(
         np.concatenate([rng.permutation(np.flatnonzero(x))[:MOST_SCANS] for x in (labelled, free)])
     )
-    numbers = pd.factorize(known.where(labelled).iloc[rows])[0]
-    chosen = rows[choose(run.features()[rows], numbers, count)]
-    table = split[COLUMNS].iloc[chosen].reset_index(drop=True)
-    if target:
-        write_csv(table, _check_target(target))  # again, as someone may have begun to label it meanwhile
-    return table
+    return rows, pd.factorize(known.where(labelled).iloc[rows])[0]
 
 
 def _check_target(path: Path) -> Path:
