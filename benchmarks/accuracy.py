@@ -1,10 +1,9 @@
-"""Accuracy against the number of labels, for RetiLID and its rivals, on Kermany's scans and other devices'.
+"""RetiLID and its rivals on a curated set and on a clinic's mix, by folds of patients, over paired seeds.
 
-    python benchmarks/accuracy.py KERMANY OCTDL [--arms ours finetune lightly dinov2] [--seeds 1 2 3]
+    python benchmarks/accuracy.py KERMANY OCTDL [--arms ours resnet dinov2 lightly] [--seeds 1 2 3] [--jobs 2]
 
-KERMANY holds train and test folders, and OCTDL class folders. Every arm gets the same draws of labels. Rows
-are added to --out as they are found, a repeated command goes on from there, and the table is printed at the
-end. The finetune and lightly arms run against the clock, so give them the machine to themselves.
+Both folders hold class folders. For a seed, every arm meets the same folds, and the rivals the same labels.
+Each job saves its predictions under --out, and a repeated command goes on from there.
 """
 
 import argparse
@@ -12,7 +11,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
@@ -21,156 +20,157 @@ os.environ["TQDM_DISABLE"] = "1"
 import numpy as np
 import pandas as pd
 import rivals
-from degrade import degraded_copies
+from joblib import Memory, Parallel, delayed
 from sklearn.metrics import balanced_accuracy_score
-from torch import nn
+from sklearn.model_selection import StratifiedGroupKFold
 
 import retilid
-from retilid.analysis.probes import probe
+from retilid.analysis.probes import draw_labels, probe
+from retilid.analysis.selection import choose
 from retilid.classify.self_training import fit_classifier
 from retilid.classify.task import Task
-from retilid.config import PAPER_SEEDS
+from retilid.data.scans import Scans
 from retilid.data.splits import Split
 from retilid.training.feed import infer
 
-ARMS = ("ours", "finetune", "lightly", "dinov2")
-BUDGETS = (20, 100, 1000)
-WORKERS = max((os.cpu_count() or 2) // 2, 1)  # of lightly's loader; paper_recipe.py compares counts
+FOLDS, SMALL_SET, ALL = 3, 150, 0
+BUDGETS = {"curated": (20, 100, ALL), "clinic": (100, ALL), "small clinic": (ALL,)}  # of labels
 COARSE = {"CNV": "AMD", "DRUSEN": "AMD", "AMD": "AMD", "DME": "DME", "NORMAL": "NO", "NO": "NO"}
 
-Row = dict[str, object]
+Guesser = Callable[[Scans, np.ndarray], np.ndarray]  # the class numbers of some rows
+Answers = Iterator[tuple[int, Guesser]]  # for each budget
 
 
-class Bench:
-    def __init__(self, kermany: Path, octdl: Path, scratch: Path) -> None:
-        self.kermany, self.scratch = kermany, scratch
-        self.scans, other = retilid.load_scans(kermany / "train"), retilid.load_scans(octdl)
+@dataclass
+class Fold:
+    """An arm is a method of this class."""
+
+    name: str
+    scans: Scans
+    seed: int
+    number: int
+    scratch: Path
+    out: Path
+
+    def __post_init__(self) -> None:
         self.labels = pd.Index(self.scans.classes).get_indexer(self.scans.table["label"])
-        test, shared = retilid.load_scans(kermany / "test"), other.table[other.table["label"].isin(COARSE)]
-        self.sets = {
-            "test": (test.paths, test.table["label"]),
-            "octdl": ([other.paths[row] for row in shared.index], shared["label"]),
-            "degraded": (degraded_copies(test.paths, scratch), test.table["label"]),
-        }
-
-    def draw(self, count: int, seed: int) -> np.ndarray:
-        rng, classes = np.random.default_rng(seed), range(len(self.scans.classes))
-        members = [rng.permutation(np.flatnonzero(self.labels == label)) for label in classes]
-        return np.concatenate([rows[: count // len(classes)] for rows in members])
-
-    def score(self, method: str, labels: int, predict: Callable[[str], np.ndarray]) -> Row:
-        """Accuracy on the test scans; on the other sets, balanced accuracy over AMD, DME and normal."""
-        row: Row = {"method": method, "labels": labels}
-        for name, (_, truth) in self.sets.items():
-            guess = pd.Series(np.array(self.scans.classes)[predict(name)], truth.index)
-            coarse = balanced_accuracy_score(truth.map(COARSE), guess.map(COARSE))
-            row[name] = 100 * ((truth == guess).mean() if name == "test" else coarse)
-        return row
-
-    def probes(self, method: str, known: np.ndarray, new: dict[str, np.ndarray], seed: int) -> Iterator[Row]:
-        for count in BUDGETS:
-            rows = self.draw(count, seed)
-            yield self.score(method, count, lambda x, at=rows: probe(known[at], self.labels[at], new[x]))
-
-    def features(self, model: nn.Module, side: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        new = {name: rivals.outputs(model, paths, side) for name, (paths, _) in self.sets.items()}
-        return rivals.outputs(model, self.scans.paths, side), new
-
-    def pretrained(self, out: Path, **settings: object) -> retilid.Run:
-        """On the training scans, with a table that labels none of them."""
-        self.scans.table[["file"]].assign(label="").to_csv(table := self.scratch / "none.csv", index=False)
-        return retilid.pretrain(
-            retilid.load_scans(self.scans.folder, table), retilid.preset("fast", **settings), out
-        )
-
-    def ours(self, seed: int) -> Iterator[Row]:
-        """The classifier that `retilid fit` delivers, less its calibration, which changes no prediction."""
-        run = self.pretrained(self.scratch / f"run-{seed}", seed=seed)
-        images = {name: run.prepare(paths) for name, (paths, _) in self.sets.items()}
-
-        def apply(model: nn.Module, name: str) -> np.ndarray:
-            return infer(model, images[name], np.arange(len(images[name])), run.config)
-
-        yield from self.probes(
-            "RetiLID, probe", run.features(), {x: apply(run.encoder, x) for x in images}, seed
-        )
-        suggested = np.flatnonzero(run.split["file"].isin(retilid.suggest(run, BUDGETS[0])["file"]))
-        jobs = [("RetiLID", self.draw(count, seed)) for count in BUDGETS[::-1]] + [
-            ("RetiLID, suggested", suggested)
-        ]
-        for method, rows in jobs:
-            split = Split(run.split.assign(label=self.scans.table["label"].iloc[rows]).fillna({"label": ""}))
-            features, work = {"pretrained": run.features()}, run.folder / f"{method} {len(rows)}"
-            flags = self.scans.table["flag"].to_numpy()
-            task = Task(run.encoder, features, self.scans.images(run.config), flags, split, run.config, work)
-            model = fit_classifier(task, method, split.training, run.config)
-            yield self.score(method, len(rows), lambda name, model=model: apply(model, name).argmax(1))
-
-    def finetune(self, seed: int) -> Iterator[Row]:
-        for count in BUDGETS:
-            rows = self.draw(count, seed)
-            model = rivals.fine_tuned([self.scans.paths[row] for row in rows], self.labels[rows], seed)
-            yield self.score(
-                "Fine-tuned ResNet-18", count, lambda x, m=model: rivals.outputs(m, self.sets[x][0]).argmax(1)
+        groups = self.scans.table["group"].to_numpy()
+        dealer = StratifiedGroupKFold(FOLDS, shuffle=True, random_state=self.seed)
+        self.train, self.test = list(dealer.split(groups, self.labels, groups))[self.number]
+        if self.name == "small clinic":  # patient after patient, in the clinic's proportions
+            turn = np.random.default_rng(self.seed).permutation(groups.max() + 1)[groups]
+            table = (
+                pd.DataFrame({"label": self.labels, "turn": turn})
+                .iloc[self.train]
+                .sort_values("turn", kind="stable")
             )
+            places = table.groupby("label").cumcount() / table.groupby("label")["turn"].transform("size")
+            self.train = np.sort(places.nsmallest(SMALL_SET).index)
 
-    def dinov2(self, seed: int) -> Iterator[Row]:
-        yield from self.probes("Frozen DINOv2-small, probe", *self._dinov2_features, seed)
+    def drawn(self, count: int) -> np.ndarray:
+        """Random training rows in the classes' proportions, with one of each at least."""
+        return self.train[draw_labels(self.labels[self.train], count / len(self.train) or 1, self.seed)]
 
-    @cached_property
-    def _dinov2_features(self) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        return self.features(rivals.dinov2(), 224)
+    def ours(self) -> Answers:
+        """What `retilid fit` delivers, less its calibration, which changes no prediction."""
+        table = self.scans.table[["file"]].assign(label="", split="val")
+        table.loc[self.train, "split"] = "train"
+        table.to_csv(listing := self.scratch / "split.csv", index=False)
+        config = retilid.preset("fast", seed=self.seed)
+        run = retilid.pretrain(self.scans.labelled(listing), config, self.scratch / "run")
+        features, flags = {"pretrained": run.features()}, self.scans.table["flag"].to_numpy()
+        for count in BUDGETS[self.name]:
+            rows = self.suggested(run.features(), count) if count else self.train
+            split = Split(run.split.assign(label=self.scans.table["label"].iloc[rows]).fillna({"label": ""}))
+            task = Task(run.encoder, features, self.scans.images(config), flags, split, config, self.scratch)
+            model = fit_classifier(task, f"{count} labels", split.training, config)
+            known = np.unique(self.labels[rows])
+            yield count, lambda x, at, m=model, k=known: k[infer(m, x.images(config), at, config).argmax(1)]
 
-    def lightly(self, seed: int) -> Iterator[Row]:
-        """Five minutes of tuned lightly; then how long each takes, from the files, to its best probe."""
-        rival = rivals.Lightly(
-            self.scans.folder, retilid.preset("fast", seed=seed), rivals.SIDE, True, WORKERS
-        )
-        (test, truth), curve = self.sets["test"], {}
+    def suggested(self, features: np.ndarray, count: int) -> np.ndarray:
+        """One at a time, as the labelling widget asks."""
+        given = pd.Series(np.nan, self.train)
+        for _ in range(count):
+            row = self.train[choose(features[self.train], pd.factorize(given)[0], 1)[0]]
+            given[row] = self.labels[row]
+        return given.dropna().index.to_numpy()
 
-        def accuracy(known: np.ndarray, new: np.ndarray) -> float:
-            return 100 * np.mean(np.array(self.scans.classes)[probe(known, self.labels, new)] == truth)
+    def resnet(self) -> Answers:
+        for count in BUDGETS[self.name]:
+            rows = self.drawn(count)
+            model = rivals.fine_tuned(_paths(self.scans, rows), self.labels[rows], self.seed)
+            yield count, lambda x, at, model=model: rivals.outputs(model, _paths(x, at)).argmax(1)
 
-        def look(seconds: float) -> None:
-            curve[seconds] = accuracy(*(rivals.outputs(rival.backbone, x) for x in (self.scans.paths, test)))
+    def dinov2(self) -> Answers:
+        features = Memory(self.out / "dinov2", verbose=0).cache(rivals.dinov2_features)
+        yield from self.probes(lambda x, at: features(x.paths)[at])
 
-        rival.train(300, look, looks=3)
-        yield from self.probes("lightly SimCLR, probe", *self.features(rival.backbone, rivals.SIDE), seed)
-        best = max(curve, key=curve.__getitem__)
-        yield {"method": "race: lightly", "labels": len(self.labels), "test": curve[best], "seconds": best}
+    def lightly(self) -> Answers:
+        """Twice RetiLID's epochs of pre-training, from the same weights, then the same probe."""
+        config = retilid.preset("fast", seed=self.seed)
+        rival = rivals.Lightly(_paths(self.scans, self.train), config, 144, tuned=True, workers=0)
+        rival.train(2 * config.epochs * max(len(self.train), 600) // config.batch_size)
+        yield from self.probes(lambda x, at: rivals.outputs(rival.backbone, _paths(x, at), (144, 144)))
 
-        for epochs in (1, 2, 4, 8):
-            os.environ["RETILID_CACHE"] = str(
-                out := self.scratch / f"race-{seed}-{epochs}"
-            )  # nothing is prepared
-            started = time.perf_counter()
-            run = self.pretrained(out / "run", seed=seed, epochs=epochs)
-            seconds = time.perf_counter() - started
-            if (reached := accuracy(run.features(), run.embed(test))) >= curve[best]:
-                break
-        yield {"method": "race: RetiLID", "labels": len(self.labels), "test": reached, "seconds": seconds}
+    def probes(self, encode: Guesser) -> Answers:
+        for count in BUDGETS[self.name]:
+            rows = self.drawn(count)
+            known = encode(self.scans, rows), self.labels[rows]
+            yield count, lambda x, at, known=known: probe(*known, encode(x, at))
+
+
+def _paths(scans: Scans, rows: np.ndarray) -> list[Path]:
+    return [scans.folder / file for file in scans.table["file"].iloc[rows]]
+
+
+def do_job(given: argparse.Namespace, arm: str, seed: int, name: str, number: int) -> None:
+    path = given.out / f"{arm}-{seed}-{name}-{number}.csv"
+    if path.exists():
+        return
+    curated, clinic = retilid.load_scans(given.kermany), retilid.load_scans(given.octdl)
+    parts, started = [], time.process_time()
+    with tempfile.TemporaryDirectory() as scratch:
+        fold = Fold(name, curated if name == "curated" else clinic, seed, number, Path(scratch), given.out)
+        for count, guesser in getattr(fold, arm)():
+            targets = {name: (fold.scans, fold.test)}
+            if name == "curated" and count == ALL:
+                targets["other scanner"] = clinic, np.flatnonzero(clinic.table["label"].isin(COARSE))
+            for task, (scans, rows) in targets.items():
+                guess = np.array(fold.scans.classes)[guesser(scans, rows)]
+                part = pd.DataFrame({"truth": scans.table["label"].iloc[rows], "guess": guess})
+                part = part.map(COARSE.get) if task == "other scanner" else part
+                parts.append(part.assign(task=task, labels=count or "all", arm=arm, seed=seed))
+    pd.concat(parts).to_csv(path, index_label="row")
+    print(f"{path.stem}: {time.process_time() - started:.0f} CPU seconds", flush=True)
+
+
+def results(out: Path) -> pd.DataFrame:
+    """Percent, over all of a seed's folds together; then the mean and deviation over seeds."""
+
+    def scores(part: pd.DataFrame) -> pd.Series:
+        balanced = balanced_accuracy_score(part["truth"], part["guess"])
+        return 100 * pd.Series({"accuracy": part["truth"].eq(part["guess"]).mean(), "balanced": balanced})
+
+    table = pd.concat(pd.read_csv(path, dtype=str) for path in out.glob("*.csv"))
+    by_seed = table.groupby(["task", "labels", "arm", "seed"]).apply(scores)
+    return by_seed.groupby(["task", "labels", "arm"]).agg(["mean", "std", "size"])
 
 
 def main() -> None:
+    arms = ["ours", "resnet", "dinov2", "lightly"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("kermany", type=Path)
     parser.add_argument("octdl", type=Path)
-    parser.add_argument("--arms", nargs="*", choices=ARMS, default=ARMS)
-    parser.add_argument("--seeds", nargs="+", type=int, default=PAPER_SEEDS)
+    parser.add_argument("--arms", nargs="*", choices=arms, default=arms)
+    parser.add_argument("--sets", nargs="*", choices=BUDGETS, default=list(BUDGETS))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes, which share the cores")
     parser.add_argument("--out", type=Path, default=Path("runs/accuracy"))
     given = parser.parse_args()
     given.out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(given.kermany, given.octdl, Path(scratch))
-        for arm, seed in product(given.arms, given.seeds):
-            if not (path := given.out / f"{arm}-{seed}.csv").exists():
-                rows = []
-                for row in getattr(bench, arm)(seed):
-                    rows.append(row | {"seed": seed})
-                    print(rows[-1], flush=True)
-                pd.DataFrame(rows).to_csv(path, index=False)
-    table = pd.concat(map(pd.read_csv, given.out.glob("*.csv"))).drop(columns="seed")
-    print(table.groupby(["method", "labels"]).agg(["mean", "std"]).round(1).to_string(na_rep=""))
+    jobs = product(given.seeds, given.arms, given.sets, range(FOLDS))
+    Parallel(given.jobs)(delayed(do_job)(given, arm, seed, name, number) for seed, arm, name, number in jobs)
+    print(results(given.out).round(1).to_string(na_rep=""))
 
 
 if __name__ == "__main__":

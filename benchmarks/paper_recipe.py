@@ -2,7 +2,7 @@
 
     python benchmarks/paper_recipe.py FOLDER [--batch 16]
 
-FOLDER holds scans in class folders. RetiLID reads and prepares each scan once, and that time is charged to it
+FOLDER holds pictures of scans. RetiLID reads and prepares each scan once, and that time is charged to it
 as a share of the recipe's 150 epochs. Its steps include the LID term, which lightly's do not.
 """
 
@@ -48,11 +48,12 @@ def main() -> None:
     config = retilid.preset("paper-tmi", batch_size=given.batch)
     print(f"{hardware('auto')}\n\n| Loop | Scans/s |\n|---|---|")
 
-    show("lightly as documented", lightly_speed(Lightly(given.folder, config, config.height, False, 8)))
+    paths = retilid.load_scans(given.folder).paths
+    show("lightly as documented", lightly_speed(Lightly(paths, config, config.height, False, 8)))
     cores = os.cpu_count() or 1
     with torch.backends.cudnn.flags(enabled=True, benchmark=True):
         for workers in sorted({0, cores // 2, cores}):
-            rival = Lightly(given.folder, config, config.height, True, workers)
+            rival = Lightly(paths, config, config.height, True, workers)
             show(f"lightly tuned, {workers} workers", lightly_speed(rival))
 
     with tempfile.TemporaryDirectory() as os.environ["RETILID_CACHE"]:

@@ -1,8 +1,7 @@
 """What people would use instead of RetiLID, each written as well as we know how, on the files as they are."""
 
 import math
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, repeat
 from pathlib import Path
@@ -11,34 +10,34 @@ import numpy as np
 import timm
 import torch
 import torch.nn.functional as F
-from lightly.data import LightlyDataset
 from lightly.loss import NTXentLoss
 from lightly.models.modules import SimCLRProjectionHead
 from lightly.transforms import SimCLRTransform
 from PIL import Image
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
-from torchvision.transforms import v2
+from torch.utils.data import DataLoader, Dataset
 
 from retilid.architectures import IMAGENET_TAGS
+from retilid.augment import Policy, random_views
 from retilid.config import Config
 from retilid.devices import has_bfloat16, pick_device
 
-SIDE = 144
+SHAPE = (128, 256)  # of a view
 DEVICE = pick_device()
-NORMALISE = v2.Compose(
-    [
-        v2.ToDtype(torch.float32, scale=True),
-        v2.Normalize(timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD),
-    ]
-)
+MEAN, STD = (torch.tensor(x)[:, None, None] for x in (IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD))
+VIEWS = Policy(crop_scale=0.7, rotation=5, jitter=0.4, noise=0.06)
 
 
-def _read(paths: Sequence[Path], side: int) -> Tensor:
+def _read(paths: Sequence[Path], shape: tuple[int, int]) -> Tensor:
     pictures = [
-        Image.open(path).convert("RGB").resize((side, side), Image.Resampling.BILINEAR) for path in paths
+        Image.open(path).convert("L").resize(shape[::-1], Image.Resampling.BILINEAR) for path in paths
     ]
-    return torch.from_numpy(np.stack(pictures)).permute(0, 3, 1, 2)
+    return torch.from_numpy(np.stack(pictures)).to(DEVICE)
+
+
+def _in_colour(views: Tensor) -> Tensor:
+    return ((views - MEAN.to(DEVICE)) / STD.to(DEVICE)).contiguous(memory_format=torch.channels_last)
 
 
 def _mixed(on: bool = True) -> torch.autocast:
@@ -50,40 +49,52 @@ def _rate(peak: float, done: float) -> float:
 
 
 @torch.no_grad()
-def outputs(model: nn.Module, paths: Sequence[Path], side: int = SIDE) -> np.ndarray:
+def outputs(model: nn.Module, paths: Sequence[Path], shape: tuple[int, int] = SHAPE) -> np.ndarray:
     model.eval()
-    batches = (NORMALISE(_read(paths[at : at + 16], side)).to(DEVICE) for at in range(0, len(paths), 16))
-    return np.concatenate([model(batch).cpu().numpy() for batch in batches])
+    batches = _read(paths, shape)[:, None].split(32)
+    return np.concatenate([model(_in_colour(batch / 255)).cpu().numpy() for batch in batches])
 
 
-def fine_tuned(paths: Sequence[Path], labels: np.ndarray, seed: int, seconds: float = 120) -> nn.Module:
-    """An ImageNet ResNet-18, trained on scans held in memory for so many seconds, or for 60 epochs."""
+def fine_tuned(paths: Sequence[Path], labels: np.ndarray, seed: int) -> nn.Module:
+    """An ImageNet ResNet-18 with the classes weighted evenly, for 20 epochs and at least 200 steps."""
     torch.manual_seed(seed)
-    model = timm.create_model("resnet18.tv_in1k", pretrained=True, num_classes=labels.max() + 1)
+    counts = torch.tensor(labels).bincount()
+    model = timm.create_model("resnet18.tv_in1k", pretrained=True, num_classes=len(counts))
     model.to(DEVICE, memory_format=torch.channels_last)
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.05, fused=True)
-    view = v2.Compose(
-        [v2.RandomResizedCrop(SIDE, (0.7, 1)), v2.RandomHorizontalFlip(), v2.ColorJitter(0.2, 0.2), NORMALISE]
-    )
-    pictures, targets = _read(paths, SIDE + 16), torch.tensor(labels)
-    order = torch.cat([torch.randperm(len(paths)) for _ in range(60)]).split(16)  # more steps in the time
-    started = time.perf_counter()
-    for step, rows in enumerate(order):
-        if (done := max((time.perf_counter() - started) / seconds, step / len(order))) >= 1:
-            break
-        optimizer.param_groups[0]["lr"] = _rate(3e-4, done)
-        views = torch.stack([view(picture) for picture in pictures[rows]])
+    scans, rng = _read(paths, (146, 292)), torch.Generator(DEVICE).manual_seed(seed)
+    targets, weights = torch.tensor(labels, device=DEVICE), (len(labels) / counts).to(DEVICE)
+    steps = max(20 * len(paths) // 32, 200)
+    order = torch.cat([torch.randperm(len(paths)) for _ in range(32 * steps // len(paths) + 1)])
+    for step, rows in enumerate(order.to(DEVICE).split(32)[:steps]):
+        optimizer.param_groups[0]["lr"] = _rate(3e-4, step / steps)
+        views = _in_colour(random_views(scans[rows], SHAPE, VIEWS, rng))
         with _mixed():
-            logits = model(views.to(DEVICE, memory_format=torch.channels_last))
-        F.cross_entropy(logits.float(), targets[rows].to(DEVICE)).backward()
+            logits = model(views)
+        F.cross_entropy(logits.float(), targets[rows], weights).backward()
         optimizer.step()
         optimizer.zero_grad()
     return model
 
 
-def dinov2() -> nn.Module:
-    """DINOv2-small, for views of 224 pixels."""
-    return timm.create_model("vit_small_patch14_dinov2.lvd142m", pretrained=True, img_size=224).to(DEVICE)
+def dinov2_features(paths: Sequence[Path]) -> np.ndarray:
+    """Of a frozen DINOv2-small, on views of 224 pixels."""
+    model = timm.create_model("vit_small_patch14_dinov2.lvd142m", pretrained=True, img_size=224)
+    return outputs(model.to(DEVICE), paths, (224, 224))
+
+
+@dataclass
+class Pictures(Dataset):
+    """Files as lightly's own data set reads them."""
+
+    paths: Sequence[Path]
+    transform: SimCLRTransform
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, row: int) -> list[Tensor]:
+        return self.transform(Image.open(self.paths[row]).convert("RGB"))
 
 
 @dataclass
@@ -93,7 +104,7 @@ class Lightly:
     `tuned` adds channels-last memory, a fused optimiser, and bfloat16 where the hardware has it.
     """
 
-    folder: Path
+    paths: Sequence[Path]
     config: Config
     side: int
     tuned: bool
@@ -118,7 +129,7 @@ class Lightly:
         """Takes a step at each turn, without end."""
         transform = SimCLRTransform(self.side, min_scale=self.config.crop_scale)
         loader = DataLoader(
-            LightlyDataset(str(self.folder), transform),
+            Pictures(self.paths, transform),
             self.config.batch_size,
             shuffle=True,
             drop_last=True,
@@ -127,7 +138,7 @@ class Lightly:
             pin_memory=self.tuned and DEVICE.type == "cuda",
         )
         criterion = NTXentLoss(self.config.temperature)
-        for views, *_ in chain.from_iterable(repeat(loader)):
+        for views in chain.from_iterable(repeat(loader)):
             self.model.train()
             with _mixed(self.tuned):
                 first, second = (
@@ -138,13 +149,9 @@ class Lightly:
             self.optimizer.zero_grad()
             yield
 
-    def train(self, seconds: float, look: Callable[[float], object], looks: int = 5) -> None:
-        """A cosine schedule over so many seconds. The clock stops for each `look` at the time so far."""
-        steps, spent = self.steps(), 0.0
-        for turn in range(1, looks + 1):
-            while spent < seconds * turn / looks:
-                started = time.perf_counter()
-                self.optimizer.param_groups[0]["lr"] = _rate(self.config.lr, spent / seconds)
-                next(steps)
-                spent += time.perf_counter() - started
-            look(spent)
+    def train(self, count: int) -> None:
+        """So many steps, under a cosine schedule."""
+        steps = self.steps()
+        for step in range(count):
+            self.optimizer.param_groups[0]["lr"] = _rate(self.config.lr, step / count)
+            next(steps)
