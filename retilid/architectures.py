@@ -21,7 +21,6 @@ IMAGENET_TAGS = {
     "seresnet50": "a1_in1k",
 }
 BUILT_IN = ("tiny", *IMAGENET_TAGS, *VITS)  # they take one grey channel; any other name is timm's
-MEAN, STD = 0.449, 0.226  # ImageNet's, averaged over its colours; never fitted to the user's scans
 PUBLISHED = ("pretrained", "imagenet")  # either word, as `weights`, asks for those that timm has for the name
 
 

@@ -59,13 +59,9 @@ def remove_partials(folder: Path, name: str = "*") -> None:
         remove(partial)
 
 
-def write_bytes(contents: bytes, path: Path) -> None:
-    with atomic(path) as partial:
-        partial.write_bytes(contents)
-
-
 def write_text(text: str, path: Path) -> None:
-    write_bytes(text.encode(), path)
+    with atomic(path) as partial:
+        partial.write_text(text, encoding="utf-8", newline="")
 
 
 def write_json(value: Any, path: Path) -> None:

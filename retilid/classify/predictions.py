@@ -2,7 +2,6 @@
 
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -11,10 +10,8 @@ from scipy.special import softmax
 from retilid.analysis.familiarity import Familiar
 from retilid.config import Config
 from retilid.errors import RetilidError
-from retilid.methods.numpy_regnet import NumpyClassifier
-
-if TYPE_CHECKING:
-    from retilid.methods.encoders import Classifier
+from retilid.methods.encoders import Classifier
+from retilid.training.feed import infer
 
 HEADER = rb'(file,slice|\w+,file,scans),prediction(,[pn]_[^,]*|,"[pn]_([^"]|"")*")+,flag\n'
 
@@ -37,7 +34,7 @@ def tabulate(logits: np.ndarray, classes: list[str]) -> pd.DataFrame:
 
 
 def classify(
-    classifier: "Classifier | NumpyClassifier",
+    classifier: Classifier,
     classes: list[str],
     familiar: Familiar | None,
     images: np.ndarray,
@@ -50,12 +47,7 @@ def classify(
 
     Unreadable files, and those that call themselves `photographs`, get no prediction.
     """
-    if isinstance(classifier, NumpyClassifier):
-        features = classifier.features(images[rows], config)
-    else:
-        from retilid.training.feed import infer
-
-        features = infer(classifier.encoder, images, rows, config)
+    features = infer(classifier.encoder, images, rows, config)
     table = tabulate(classifier.from_features(features), classes)
     table[(flags == "unreadable") | photographs] = ["", *[np.nan] * len(classes)]
     unfamiliar = familiar.distance(features) > 1 if familiar else False

@@ -8,12 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from retilid.architectures import BUILT_IN, MEAN, STD, VITS, architecture, check_fit, timm_record
+from retilid.architectures import BUILT_IN, VITS, architecture, check_fit, timm_record
 from retilid.config import Config
-from retilid.devices import Model, memory_layout, pick_device, place
+from retilid.devices import memory_layout
 from retilid.errors import RetilidError
 from retilid.methods.grids import AsGrid, find_tap, gradcam_stage, output_shapes
 from retilid.recipes import method_entry
+
+MEAN, STD = 0.449, 0.226  # ImageNet's, averaged over its colours; never fitted to the user's scans
 
 
 class Tiny(nn.Sequential):
@@ -62,10 +64,6 @@ def positions(grid: tuple[int, int], width: int) -> Tensor:
 def pick(tokens: Tensor, numbers: Tensor) -> Tensor:
     """Each scan's tokens of these numbers: (n, patches, d) and (n, m) -> (n, m, d)."""
     return tokens.take_along_dim(numbers[:, :, None], 1)
-
-
-def for_inference(model: Model, config: Config) -> Model:
-    return place(model, pick_device(config.device)).eval()
 
 
 class Encoder(nn.Module):

@@ -6,26 +6,26 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
-from safetensors.numpy import load_file, save
+from safetensors.torch import load_file
+from torch import nn
 
 from retilid import __version__
 from retilid.analysis.familiarity import Familiar
+from retilid.classify.delivery import Delivery
 from retilid.data.scans import digest
 from retilid.data.splits import TEXT, Split
+from retilid.devices import Model
 from retilid.errors import RetilidError
-from retilid.files import read_csv, remove, remove_partials, write_array, write_bytes, write_csv, write_json
-from retilid.methods.numpy_regnet import NumpyClassifier
+from retilid.files import read_csv, remove, remove_partials, write_array, write_csv, write_json
 from retilid.runs import migrations
-
-if TYPE_CHECKING:  # torch takes seconds to import, and only a run's models need it
-    from retilid.classify.delivery import Delivery
-    from retilid.devices import Model
+from retilid.training.checkpoints import History, save_tensors
 
 CONFIG, SPLIT, HISTORY, METRICS = "config.json", "split.csv", "history.csv", "metrics.json"
 ENCODER, CLASSIFIER, FAMILIAR = "encoder.safetensors", "classifier.safetensors", "familiar.safetensors"
@@ -135,16 +135,12 @@ class RunFolder:
         if not self._has(FAMILIAR):
             return None
         with self._reading(FAMILIAR) as path:
-            return Familiar(**load_file(path))
+            return Familiar(**{name: value.numpy().copy() for name, value in load_file(path).items()})
 
-    def read_numpy_classifier(self) -> NumpyClassifier:
-        with self._reading(CLASSIFIER) as path:
-            return NumpyClassifier(load_file(path))
-
-    def load_encoder(self, model: "Model") -> "Model":
+    def load_encoder(self, model: Model) -> Model:
         return self._load(model, ENCODER)
 
-    def load_classifier(self, model: "Model") -> "Model":
+    def load_classifier(self, model: Model) -> Model:
         return self._load(model, CLASSIFIER)
 
     # Writing
@@ -177,9 +173,9 @@ class RunFolder:
     def write_feature_space(self, table: pd.DataFrame) -> None:
         write_csv(table, self.path / FEATURE_SPACE)
 
-    def end_pretraining(self, history: list[dict[str, float]], encoder: "Model") -> None:
+    def end_pretraining(self, history: History, encoder: nn.Module) -> None:
         write_csv(pd.DataFrame(history), self.path / HISTORY)
-        self._save(encoder, ENCODER)  # last, as it marks the stage done
+        save_tensors(encoder.state_dict(), self.path / ENCODER)  # last, as it marks the stage done
         self.checkpoint.unlink(missing_ok=True)
 
     def workspace(self, split: Split) -> Path:
@@ -189,7 +185,7 @@ class RunFolder:
     def clear_workspaces(self) -> None:
         remove(self.path / UNFINISHED)
 
-    def replace_results(self, data: dict[str, Any], split: Split, delivery: "Delivery") -> None:
+    def replace_results(self, data: dict[str, Any], split: Split, delivery: Delivery) -> None:
         """Everything is written aside first, so that the old classifier stands until the last moment."""
         new = RunFolder(self.workspace(split))
         new._write_delivery(delivery)
@@ -205,12 +201,12 @@ class RunFolder:
             (new.path / name).replace(self.path / name)
         self.clear_workspaces()
 
-    def _write_delivery(self, delivery: "Delivery") -> None:
+    def _write_delivery(self, delivery: Delivery) -> None:
         if delivery.classifier:
-            self._save(delivery.classifier, CLASSIFIER)
+            save_tensors(delivery.classifier.state_dict(), self.path / CLASSIFIER)
         if delivery.familiar:
-            arrays = {name: np.ascontiguousarray(value) for name, value in asdict(delivery.familiar).items()}
-            write_bytes(save(arrays), self.path / FAMILIAR)
+            arrays = asdict(delivery.familiar)
+            save_tensors({name: torch.tensor(arrays[name]) for name in arrays}, self.path / FAMILIAR)
         for kind, table in {"test": delivery.test_predictions, "cv": delivery.cv_predictions}.items():
             if table is not None:
                 write_csv(table, self.path / PREDICTIONS[kind])
@@ -232,17 +228,10 @@ class RunFolder:
         path = self._existing(name)
         try:
             yield path
-        except (SafetensorError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        except (SafetensorError, RuntimeError, TypeError, ValueError) as error:
             raise RetilidError(f"{path} is damaged. Copy the run folder again.") from error
 
-    def _save(self, model: "Model", name: str) -> None:
-        from retilid.training.checkpoints import save_tensors
-
-        save_tensors(model.state_dict(), self.path / name)
-
-    def _load(self, model: "Model", name: str) -> "Model":
-        from safetensors.torch import load_file
-
+    def _load(self, model: Model, name: str) -> Model:
         with self._reading(name) as path:
             model.load_state_dict(load_file(path))
         return model

@@ -1,18 +1,17 @@
-"""A saved run: what it holds, and its models applied to new scans.
-
-Whatever needs torch is imported on use, as that takes longer than predicting a volume.
-"""
+"""A saved run: what it holds, and its models applied to new scans."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from retilid.analysis.familiarity import Familiar
+from retilid.analysis.feature_space import survey
+from retilid.analysis.gradcam import Explanation, explain
 from retilid.classify.pooling import POOLS, pool
 from retilid.classify.predictions import classify
 from retilid.config import Config
@@ -23,15 +22,15 @@ from retilid.data.images import new_scans
 from retilid.data.patients import identify
 from retilid.data.scans import Scans, load_scans
 from retilid.data.splits import Split
+from retilid.devices import pick_device, place
 from retilid.errors import RetilidError, check_choice
 from retilid.files import Paths
-from retilid.methods.numpy_regnet import MOST_SCANS, can_replace_torch
+from retilid.methods.encoders import Classifier, Encoder
+from retilid.runs.export import export_classifier, export_encoder
 from retilid.runs.folder import Busy, RunFolder
 from retilid.runs.migrations import as_first_read
-
-if TYPE_CHECKING:
-    from retilid.analysis.gradcam import Explanation
-    from retilid.methods.encoders import Classifier, Encoder
+from retilid.training.feed import infer
+from retilid.training.pretraining import HISTORY_COLUMNS
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -77,8 +76,6 @@ class Run:
     @property
     def history(self) -> pd.DataFrame:
         if not self.config.epochs:
-            from retilid.training.pretraining import HISTORY_COLUMNS
-
             return pd.DataFrame(columns=HISTORY_COLUMNS, dtype=float)
         return self.files.read_history()
 
@@ -102,22 +99,19 @@ class Run:
         return self.files.read_predictions("cv")
 
     @cached_property
-    def encoder(self) -> "Encoder":
+    def encoder(self) -> Encoder:
         """As pre-training left it. Fine-tuning works on a copy."""
-        from retilid.methods.encoders import Encoder, for_inference
-
-        return for_inference(self.files.load_encoder(Encoder(self.config)), self.config)
+        encoder = self.files.load_encoder(Encoder(self.config))
+        return place(encoder, pick_device(self.config.device)).eval()
 
     @cached_property
-    def classifier(self) -> "Classifier":
-        from retilid.methods.encoders import Classifier, Encoder, for_inference
-
+    def classifier(self) -> Classifier:
         if not self.classes:
             raise RetilidError(
                 f"{self.folder} has no classifier, as its scans had no labels. Give some to `retilid fit`."
             )
         classifier = self.files.load_classifier(Classifier(Encoder(self.config), len(self.classes)))
-        return for_inference(classifier, self.config)
+        return place(classifier, pick_device(self.config.device)).eval()
 
     @cached_property
     def familiar(self) -> Familiar | None:
@@ -185,8 +179,6 @@ class Run:
 
     def embed(self, paths: Paths) -> np.ndarray:
         """The pre-trained encoder's features, (n, d), in the order of `predict`."""
-        from retilid.training.feed import infer
-
         chunks = self._readable(paths)
         return np.concatenate([infer(self.encoder, x, np.arange(len(x)), self.config) for x in chunks])
 
@@ -196,14 +188,11 @@ class Run:
         `attrs["problems"]` says why files were unreadable, and `attrs["notes"]` what was passed over.
         """
         check_choice("unit", by, ["scan", *POOLS])
-        in_numpy = self.classes and can_replace_torch(self.config)
-        for_few = self.files.read_numpy_classifier() if in_numpy else self.classifier
+        call = partial(classify, self.classifier, self.classes, self.familiar)
         listed, parts = list_scans(paths), []
         for found, images in new_scans(listed.files, self.config):
             rows, flags = np.arange(len(found)), found.pop("flag").to_numpy()
-            model = for_few if len(rows) <= MOST_SCANS else self.classifier
-            photos = found["photograph"].to_numpy()
-            called = classify(model, self.classes, self.familiar, images, rows, flags, self.config, photos)
+            called = call(images, rows, flags, self.config, found["photograph"].to_numpy())
             parts.append(found.join(called))
         scans = pd.concat(parts, ignore_index=True)
         notes = [*listed.notes, *notes_on(listed.files, scans)]
@@ -220,10 +209,8 @@ class Run:
 
     def explain(
         self, path: str | Path, label: str | None = None, slice: int | str | None = None
-    ) -> "Explanation":
+    ) -> Explanation:
         """The Grad-CAM of one scan for a class, by default the predicted one. A volume needs its `slice`."""
-        from retilid.analysis.gradcam import explain
-
         classifier = self.classifier
         if label is not None:
             check_choice("class", label, self.classes)
@@ -231,8 +218,6 @@ class Run:
 
     def export(self, path: str | Path) -> Path:
         """Write the encoder to a new .safetensors file for timm, or the classifier to a new .onnx file."""
-        from retilid.runs.export import export_classifier, export_encoder
-
         path = Path(path).expanduser()
         if path.exists():
             raise RetilidError(f"{path} exists already. Name a new file.")
@@ -252,7 +237,5 @@ class Run:
             yield images
 
     def _survey(self, split: Split) -> pd.DataFrame:
-        from retilid.analysis.feature_space import survey
-
         features = self.features("pretrained"), self.features("untrained")
         return survey(split.training, *features, self.config.k, self.config.seed)
