@@ -60,7 +60,7 @@ def test_probe_as_one_layer_gives_scikit_learns_probabilities(classes):
     labels = np.minimum(rng.integers(6, size=90), classes - 1)
     x = (rng.normal(size=(90, 5)) + labels[:, None]) * [1, 10, 100, 0.1, 0] + 5
     weight, bias = fit_probe(x, labels)
-    oracle = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, class_weight="balanced")).fit(
+    oracle = make_pipeline(StandardScaler(), LogisticRegression(alpha=10, class_weight="balanced")).fit(
         x, labels
     )
     np.testing.assert_allclose(

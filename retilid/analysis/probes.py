@@ -27,7 +27,7 @@ def fit_probe(features: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.
     scaler = StandardScaler()
     for start in range(0, len(features), 4096):  # all at once, it would make two copies in float64
         scaler.partial_fit(features[start : start + 4096])
-    model = LogisticRegression(C=0.1, class_weight="balanced", max_iter=1000)
+    model = LogisticRegression(alpha=10, class_weight="balanced", max_iter=1000)
     with POOLS.limit(limits=1 if features.size < FEW_VALUES else None, user_api="blas"):
         model.fit(scaler.transform(features), labels)
     weight = model.coef_ / scaler.scale_
