@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# The tests need onnxruntime, which has no build for Python 3.15 yet.
+PYTHON ?= $(or $(shell command -v python$$(cat .python-version)),python3)
 BIN := .venv/bin
 
 .PHONY: demo test pytest test-browser lint lab notebooks figures site

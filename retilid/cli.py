@@ -60,7 +60,7 @@ def _config(data: str | None, name: str | None, settings: list[str] | None) -> C
     return preset(name or default_preset(data is not None), **_changes(settings))
 
 
-def _announce(result: "Run", said: tuple[str, ...] = ()) -> None:
+def _announce(result: Run, said: tuple[str, ...] = ()) -> None:
     from retilid import summary
 
     lines = [summary.headline(result), summary.controls(result), *summary.cautions(result)]
@@ -68,7 +68,7 @@ def _announce(result: "Run", said: tuple[str, ...] = ()) -> None:
     print(*news, f"Run folder: {result.folder}", sep="\n", flush=True)
 
 
-def _pretrain(data: str | None, labels: Path | None, config: Config, out: Path | None) -> "Run":
+def _pretrain(data: str | None, labels: Path | None, config: Config, out: Path | None) -> Run:
     from retilid import distributed
     from retilid.data.scans import load_scans
     from retilid.runs.pretrain import pretrain

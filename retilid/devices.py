@@ -6,7 +6,6 @@ import platform
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -16,8 +15,6 @@ from retilid.config import Config
 from retilid.distributed import launched
 from retilid.errors import RetilidError
 from retilid.threads import in_a_job
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 def pick_device(name: str = "auto") -> torch.device:
@@ -50,7 +47,7 @@ def memory_layout(device: torch.device) -> torch.memory_format:
     return torch.contiguous_format if device.type == "mps" else torch.channels_last
 
 
-def place(model: Model, device: torch.device) -> Model:
+def place[Model: nn.Module](model: Model, device: torch.device) -> Model:
     """Move a model to the device, in the layout that suits it."""
     return model.to(device, memory_format=memory_layout(device))  # type: ignore[call-overload]
 

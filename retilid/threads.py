@@ -9,14 +9,12 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TypeVar
 
 import torch
 from torch import nn
 
 SMALL = 10**7  # weights; a larger network keeps all threads busy, and two would need twice the memory
 
-Result = TypeVar("Result")
 
 _pool: ContextVar[ThreadPoolExecutor | None] = ContextVar("pool", default=None)
 _stop: ContextVar[threading.Event | None] = ContextVar("stop", default=None)  # set in the pool's threads
@@ -59,7 +57,7 @@ def sharing_threads(model: nn.Module, device: torch.device, jobs: int) -> Iterat
         torch.set_num_threads(threads)
 
 
-def side_by_side(jobs: Sequence[Callable[[], Result]]) -> list[Result]:
+def side_by_side[Result](jobs: Sequence[Callable[[], Result]]) -> list[Result]:
     """The jobs' results, in order. Outside `sharing_threads`, the jobs take turns."""
     pool = _pool.get()
     if pool is None:
@@ -70,7 +68,7 @@ def side_by_side(jobs: Sequence[Callable[[], Result]]) -> list[Result]:
     return [future.result() for future in futures]
 
 
-def each(function: Callable[[int], Result], items: Sequence[int]) -> Iterator[Result]:
+def each[Result](function: Callable[[int], Result], items: Sequence[int]) -> Iterator[Result]:
     """As `map`, for many short jobs."""
     pool = _pool.get()
     return pool.map(function, items) if pool else map(function, items)

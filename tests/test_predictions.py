@@ -49,7 +49,10 @@ def test_reliability_agrees_with_scikit_learn(monkeypatch):
     logits, labels = honest(5000)
     confidence, right = softmax(logits, 1).max(1), logits.argmax(1) == labels
     table = reliability(confidence, right)
-    np.testing.assert_allclose(table[["accuracy", "confidence"]].T, calibration_curve(right, confidence))
+    np.testing.assert_allclose(
+        table[["accuracy", "confidence"]].T,
+        calibration_curve(right, confidence, n_bins=5, strategy="uniform"),
+    )
     assert (table["low"] < table["accuracy"]).all() and (table["accuracy"] < table["high"]).all()
     assert calibration_error(confidence, right) < 0.02 < 0.1 < calibration_error(confidence**0.3, right)
 
@@ -60,6 +63,7 @@ def test_the_delivered_probabilities_use_a_temperature_from_held_out_patients(
     fits, fit = [], Task.train
     monkeypatch.setattr(Task, "train", lambda *call: fits.append(call[2]) or fit(*call))
     run = retilid.pretrain(scans, quick(classifier="probe"), tmp_path / "a")
+    fits.sort(key=len)  # the delivered classifier's last
     patients = [set(run.split["patient"][rows]) for rows in fits]
     assert [len(fits[-1]) - len(rows) for rows in fits] == [3 * len(patients[-1] - kept) for kept in patients]
     assert len(fits) == 4 and not set.intersection(*patients)  # each patient is held out, whole, once

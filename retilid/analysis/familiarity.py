@@ -19,7 +19,7 @@ class Familiar:
     whitening: np.ndarray
 
     @classmethod
-    def around(cls, features: np.ndarray) -> "Familiar":
+    def around(cls, features: np.ndarray) -> Familiar:
         from sklearn.covariance import ledoit_wolf
 
         points = _directions(features.astype(np.float64))
@@ -32,7 +32,7 @@ class Familiar:
         """Mahalanobis distance. After `sized_for`, above 1 is unfamiliar."""
         return np.linalg.norm((_directions(features) - self.centre) @ self.whitening, axis=1)
 
-    def sized_for(self, distances: np.ndarray) -> "Familiar":
+    def sized_for(self, distances: np.ndarray) -> Familiar:
         """Sized to take in 99% of these distances, and a margin.
 
         They must be of held-out patients, as a classifier draws its own training scans closer together.

@@ -13,7 +13,7 @@ from retilid.data.splits import Split
 from retilid.devices import cudnn_settings, pick_device, reusing_memory
 from retilid.files import write_array
 from retilid.methods.encoders import Classifier, Encoder
-from retilid.threads import Result, sharing_threads, side_by_side
+from retilid.threads import sharing_threads, side_by_side
 from retilid.training.feed import Feed, infer
 from retilid.training.supervised import train_classifier
 
@@ -51,7 +51,7 @@ class Task:
         feed = Feed(self.images, rows, pick_device(config.device))
         return train_classifier(self.encoder, feed, labels, config, balanced, self._checkpoint(name))
 
-    def side_by_side(self, jobs: list[Callable[[], Result]]) -> list[Result]:
+    def side_by_side[Result](self, jobs: list[Callable[[], Result]]) -> list[Result]:
         """The results of jobs that each train a classifier. On a CPU, several run at once."""
         device = pick_device(self.config.device)
         threads = sharing_threads(self.encoder, device, len(jobs))

@@ -82,7 +82,7 @@ class Column:
     def all_match(self, pattern: str) -> bool:
         return all(re.fullmatch(pattern, value) for value in self.distinct)
 
-    def contains(self, other: "Column") -> bool:
+    def contains(self, other: Column) -> bool:
         """Whether each of the other's values goes with just one of these, as exams do with patients."""
         pairs = set(zip(self.values, other.values, strict=True))
         return len(self.distinct) < len(other.distinct) == len(pairs)
@@ -231,7 +231,7 @@ def _read(files: pd.DataFrame) -> list[File]:
         folder = "/".join(part for part in parts if folded(part) not in (folded(label), *SPLITS))
         whole_names.append(f"{folder}/{stem}")
         fields.append(names.fields(f"{folder}/", True, classes) + names.fields(stem, False, classes))
-    return list(map(File, whole_names, labels, splits, _without_descriptions(fields)))
+    return list(map(File, whole_names, labels, splits, _without_descriptions(fields), strict=True))
 
 
 def infer_patients(files: pd.DataFrame) -> pd.Series:

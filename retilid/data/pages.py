@@ -30,7 +30,7 @@ class Box(NamedTuple):
     columns: slice
 
     @classmethod
-    def around(cls, picture: np.ndarray) -> "Box":
+    def around(cls, picture: np.ndarray) -> Box:
         return cls(slice(0, picture.shape[0]), slice(0, picture.shape[1]))
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 from joblib import Parallel, cpu_count, delayed, parallel_config
@@ -12,10 +11,10 @@ from tqdm.auto import tqdm
 # Results are held a batch at a time: 2,048 files, or fewer large ones.
 BATCH_BYTES, LEAST_BYTES = 2**28, 2**17
 
-Result = TypeVar("Result")
 
-
-def each_file(function: Callable[[Path], Result], paths: Sequence[Path], title: str) -> Iterator[Result]:
+def each_file[Result](
+    function: Callable[[Path], Result], paths: Sequence[Path], title: str
+) -> Iterator[Result]:
     """`function` of each path, in order.
 
     Threads get in each other's way, so from 1,024 files, or fewer large ones, processes repay the second

@@ -28,7 +28,7 @@ def read_paths(files: pd.Series) -> pd.DataFrame:
     parents = [path.split("/")[:-1] for path in paths]
     above = max(len(shared_folders(parents)) - 1, 0)  # a project, such as p2041
     folders, stems = [parts[above:] for parts in parents], names.originals(paths)
-    table = pd.DataFrame(map(_stated, paths, folders, stems), files.index, ["stated", "volume"])
+    table = pd.DataFrame(map(_stated, paths, folders, stems, strict=True), files.index, ["stated", "volume"])
     return table.assign(folders=folders, stem=stems)
 
 

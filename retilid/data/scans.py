@@ -87,7 +87,7 @@ class Scans:
             return None
         return digest(self.table.assign(patient=self.table["stated"])[["label", "patient", "split"]])
 
-    def labelled(self, labels: Paths) -> "Scans":
+    def labelled(self, labels: Paths) -> Scans:
         """The same scans with the labels of one or more CSV or xlsx tables, and no others."""
         paths, known = list(dict.fromkeys(as_paths(labels))), self.table["patient"]
         certain = self.table.assign(patient=known.mask(is_inferred(self.table), ""))

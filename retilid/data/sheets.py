@@ -99,7 +99,7 @@ def _find_header(path: Path) -> tuple[Sheet, int]:
             sheets = [Sheet(f"sheet {title!r}", grid) for title, grid in read_workbook(path).items()]
         else:
             sheets = _csv_sheets(path)
-    except (RetilidError, OSError):
+    except RetilidError, OSError:
         raise
     except Exception as error:  # openpyxl raises many unrelated types
         raise RetilidError(

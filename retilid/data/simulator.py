@@ -65,7 +65,7 @@ class Eye:
     lesion_at: float
 
     @classmethod
-    def draw(cls, label: str, rng: Generator) -> "Eye":
+    def draw(cls, label: str, rng: Generator) -> Eye:
         thickness, brightness, _ = np.array(list(LAYERS.values())).T
         return cls(
             label,

@@ -68,7 +68,7 @@ class Split:
     table: pd.DataFrame
 
     @classmethod
-    def draw(cls, scans: pd.DataFrame, test_share: float, drop_leaks: bool) -> "Split":
+    def draw(cls, scans: pd.DataFrame, test_share: float, drop_leaks: bool) -> Split:
         """From the table of `Scans`, keeping any parts that it gives."""
         table = assign_splits(scans, test_share, drop_leaks)
         return cls(table.assign(pretraining=table.get("pretraining", table["split"]))[COLUMNS])
@@ -126,7 +126,7 @@ class Split:
         used = sorted(set(folds[train].tolist()) - {-1})
         return {fold: (training[folds[training] != fold], training[folds[training] == fold]) for fold in used}
 
-    def check_learnable(self) -> "Split":
+    def check_learnable(self) -> Split:
         """The split, if every class has a training scan."""
         trained = set(self.table["label"].iloc[self.training])
         untrained = sorted(set(self.classes) - trained)

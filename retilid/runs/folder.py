@@ -21,7 +21,6 @@ from retilid.analysis.familiarity import Familiar
 from retilid.classify.delivery import Delivery
 from retilid.data.scans import digest
 from retilid.data.splits import TEXT, Split
-from retilid.devices import Model
 from retilid.errors import RetilidError
 from retilid.files import read_csv, remove, remove_partials, write_array, write_csv, write_json
 from retilid.runs import migrations
@@ -137,10 +136,10 @@ class RunFolder:
         with self._reading(FAMILIAR) as path:
             return Familiar(**{name: value.numpy().copy() for name, value in load_file(path).items()})
 
-    def load_encoder(self, model: Model) -> Model:
+    def load_encoder[Model: nn.Module](self, model: Model) -> Model:
         return self._load(model, ENCODER)
 
-    def load_classifier(self, model: Model) -> Model:
+    def load_classifier[Model: nn.Module](self, model: Model) -> Model:
         return self._load(model, CLASSIFIER)
 
     # Writing
@@ -231,7 +230,7 @@ class RunFolder:
         except (SafetensorError, RuntimeError, TypeError, ValueError) as error:
             raise RetilidError(f"{path} is damaged. Copy the run folder again.") from error
 
-    def _load(self, model: Model, name: str) -> Model:
+    def _load[Model: nn.Module](self, model: Model, name: str) -> Model:
         with self._reading(name) as path:
             model.load_state_dict(load_file(path))
         return model

@@ -44,7 +44,7 @@ class Run:
     data: dict[str, Any]
 
     @classmethod
-    def open(cls, folder: str | Path, device: str = "auto") -> "Run":
+    def open(cls, folder: str | Path, device: str = "auto") -> Run:
         folder = Path(folder).expanduser()
         settings, data = RunFolder(folder).read_record()
         return cls(folder, Config(**settings, device=device), data)

@@ -40,7 +40,7 @@ class Job:
     folder: Path
 
     @classmethod
-    def of(cls, scans: Scans, config: Config, control: str, runs: Path, digests: dict[str, str]) -> "Job":
+    def of(cls, scans: Scans, config: Config, control: str, runs: Path, digests: dict[str, str]) -> Job:
         supervised = control == "supervised"
         folder = folder_in(runs, scans, config, digests)
         return cls(config, supervised, Path(f"{folder}-supervised") if supervised else folder)

@@ -62,7 +62,7 @@ class Study:
         runs: str | Path | None = None,
         labels: str | Path | None = None,
         method: str = "simclr",
-    ) -> "Study":
+    ) -> Study:
         """A study that is not yet saved. By default, its runs go where the folder's earlier ones went."""
         folder = Path(folder).expanduser()
         runs = runs or (_read_record(folder)["runs"] if (folder / RECORD).exists() else SHARED_RUNS)
@@ -75,7 +75,7 @@ class Study:
         return replace(study, digests=study._current_digests())
 
     @classmethod
-    def open(cls, folder: str | Path) -> "Study":
+    def open(cls, folder: str | Path) -> Study:
         record = _read_record(folder := Path(folder).expanduser())
         scans, runs = load_scans(record["data"], record["labels"]), Path(record["runs"])
         if record["scans"] != _scans_identity(scans):
@@ -109,7 +109,7 @@ class Study:
             names.setdefault(place.job, f"{place.arm.name}, seed {place.seed}")
         return names
 
-    def work(self) -> "Study":
+    def work(self) -> Study:
         """Do the jobs that are left, one by one in this process. `retilid study` uses papermill instead."""
         for job in self.jobs:
             if not job.done:
@@ -153,7 +153,7 @@ class Study:
             "digests": old_digests | self.digests,
         }
 
-    def save(self) -> "Study":
+    def save(self) -> Study:
         """Write the record, and return the study with all that its folder then holds."""
         write_json(self.record(), self.folder / RECORD)
         self.runs.mkdir(parents=True, exist_ok=True)

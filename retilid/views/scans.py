@@ -60,7 +60,7 @@ def gallery(
     return finish(figure, title, round(top) + 45, margin={"l": 0, "r": 0, "t": 40, "b": 5})
 
 
-def heatmaps(maps: Sequence[tuple[str, "Explanation"]], title: str) -> go.Figure:
+def heatmaps(maps: Sequence[tuple[str, Explanation]], title: str) -> go.Figure:
     """Grad-CAMs by the name of their model, with a column for each model."""
     pictures: list[np.ndarray | None] = []
     captions, models = [], len(dict(maps))

@@ -4,12 +4,10 @@ Importing torch makes a million lasting objects, and the garbage collector spend
 going over them again and again.
 """
 
-import atexit
 import gc
 import sys
 
 gc.set_threshold(100_000)
-atexit.register(gc.freeze)
 
 # jsonschema would spend over a second on this optional grammar of IRIs, which notebooks do not use.
 sys.modules["rfc3987_syntax"] = None

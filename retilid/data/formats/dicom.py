@@ -33,11 +33,11 @@ def is_dicom(path: Path) -> bool:
     return head[128:132] == b"DICM" or (head[:2] in (b"\2\0", b"\x08\0") and STANDARD.encode() in head)
 
 
-def _sop_class(header: "Dataset") -> str:
+def _sop_class(header: Dataset) -> str:
     return header.get("SOPClassUID") or header.file_meta.get("MediaStorageSOPClassUID") or ""
 
 
-def _may_be_bscan(header: "Dataset") -> bool:
+def _may_be_bscan(header: Dataset) -> bool:
     """Not en-face images, flow cubes, maps, segmentations, photographs or reports."""
     kind = _sop_class(header)
     if (header.get("Modality") or "") not in MODALITIES:
@@ -50,7 +50,7 @@ def _may_be_bscan(header: "Dataset") -> bool:
     return not scanned_paper and not OTHER_TITLES.search(str(titles).lower())
 
 
-def _orientation(header: "Dataset", frame: int) -> str:
+def _orientation(header: Dataset, frame: int) -> str:
     """A frame's path over the fundus: LINEAR, NONLINEAR as a circle is, TRANSVERSE for en face, or empty."""
     own = header.get("PerFrameFunctionalGroupsSequence", [])[frame : frame + 1]
     for group in [*own, *header.get("SharedFunctionalGroupsSequence", [])]:
@@ -65,7 +65,7 @@ def _is_page(frame: np.ndarray, grey: np.ndarray) -> bool:
     return bool(coloured or np.median(grey) > 200)
 
 
-def _frames(path: Path, header: "Dataset", count: int) -> list[np.ndarray]:
+def _frames(path: Path, header: Dataset, count: int) -> list[np.ndarray]:
     from pydicom import dcmread, uid
     from pydicom.pixels import apply_color_lut, iter_pixels
 
