@@ -189,3 +189,12 @@ def test_the_lid_term_can_wait(quick, batch):
         objective.clock = Clock(0, epochs)
         terms = objective(batch, None, torch.Generator())
         assert terms["lid_term"] > 0 and terms["loss"] == terms["ssl_loss"] - weight * terms["lid_term"]
+
+
+def test_aim_gives_its_norms_float32_under_mixed_precision(quick, monkeypatch):
+    monkeypatch.setattr("retilid.devices.has_bfloat16", lambda _: True)
+    objective, kinds = Pretraining(quick(method="aim", k=2)), set()
+    norm = objective.encoder.backbone.patch_embed.norm
+    norm.register_forward_hook(lambda _, inputs, __: kinds.add(inputs[0].dtype))
+    objective(torch.zeros(4, 55, 128, dtype=torch.uint8), None, torch.Generator())
+    assert kinds == {torch.float32}

@@ -1,12 +1,13 @@
 """A simulated clinic for the last lesson: scans whose names tell nothing, and an expert who knows them."""
 
 import shutil
+import time
 from pathlib import Path
 
 import pandas as pd
 
 from retilid.data import phantoms
-from retilid.data.cache import made_once
+from retilid.data.cache import SETTLED, made_once
 from retilid.data.sheets import open_table, write_labels
 
 ARCHIVED, NEW = 200, 100  # patients
@@ -32,6 +33,7 @@ class Clinic:
             (target := folder / part / file).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(source, target)
         shutil.copy(phantoms.builtin_folder() / phantoms.NOTICE, folder / "archive")
+        time.sleep(SETTLED)  # or their first reading could not be cached
 
     def truth(self, files: pd.Series) -> pd.Series:
         """The simulator's class for each of these files."""

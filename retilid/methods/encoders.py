@@ -87,6 +87,9 @@ class Encoder(nn.Module):
             import timm
 
             self.backbone = timm.create_model(**timm_arguments(config), **loading)
+            for layer in self.backbone.modules():  # autocast would hand it bfloat16, at which torch warns
+                if isinstance(layer, timm.layers.RmsNorm):
+                    layer.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
         self.built_in = config.encoder in BUILT_IN
         if self.built_in:
             self._set_up_built_in(config)
