@@ -69,7 +69,7 @@ def lid_term_seconds(objective: Pretraining) -> float:
 
 
 def time_preset(name: str, device: torch.device, **settings: object) -> None:
-    config = retilid.preset(name, weights="random", epochs=4, device=str(device), **settings)
+    config = retilid.preset(name, weights="random", epochs=4, epoch_scans=0, device=str(device), **settings)
     scans = config.batch_size * (40 if device.type == "cuda" else 1 if "paper" in name else 4)
     images = np.random.default_rng(0).integers(256, size=(scans, *stored_shape(config)), dtype=np.uint8)
     speeds, objective = pretraining_speed(config, images)

@@ -45,6 +45,7 @@ class Config:
     augment: Literal["oct", "simclr"] = "oct"
     crop_scale: float = 0.5
     epochs: int = 6
+    epoch_scans: int = 640
     batch_size: int = 32
     optimizer: Literal["adamw", "sgd"] = "adamw"
     base_lr: float = 8e-3
@@ -118,7 +119,11 @@ _RANGES: list[tuple[str, Any, str]] = [
     ("k batch_size projector_width", lambda x: x >= 2, "2 or more"),
     ("finetune_epochs linear_epochs", lambda x: x >= 1, "1 or more"),
     ("temperature base_lr finetune_lr", lambda x: x > 0, "above 0"),
-    ("epochs beta queue_size lid_delay weight_decay finetune_steps", lambda x: x >= 0, "0 or more"),
+    (
+        "epochs epoch_scans beta queue_size lid_delay weight_decay finetune_steps",
+        lambda x: x >= 0,
+        "0 or more",
+    ),
     ("centre_crop crop_scale", lambda x: 0 < x <= 1, "above 0 and at most 1"),
     ("frame", lambda x: 0 <= x <= 0.25, "from 0 to 0.25"),
     ("warmup test_share", lambda x: 0 <= x < 1, "at least 0 and below 1"),
@@ -166,6 +171,7 @@ def _paper(k: int, beta: float, rate: float) -> Config:
         augment="simclr",
         crop_scale=0.2,
         epochs=150,
+        epoch_scans=0,
         batch_size=16,
         optimizer="sgd",
         base_lr=0.05 * rate,
@@ -189,6 +195,7 @@ _DEMO = Config(
     weights="random",
     projector_width=128,
     epochs=40,
+    epoch_scans=0,
     base_lr=0.024,
     finetune_epochs=6,
     finetune_lr=2e-3,

@@ -80,7 +80,7 @@ def test_a_short_run_learns_alike_and_predicts_on_the_cpu(scans, quick, tmp_path
 def default_config(**settings):
     """The default preset and encoder, with no download. At this rate, rounding does not snowball."""
     gentle = {"weights": "random", "base_lr": 3e-6, "warmup": 0, "precision": "float32"}
-    return retilid.preset("fast", **gentle | {"batch_size": 16, "k": 8} | settings)
+    return retilid.preset("fast", **gentle | {"batch_size": 16, "k": 8, "epoch_scans": 0} | settings)
 
 
 def weights_of(encoder):

@@ -12,7 +12,7 @@ from retilid.classify import folds
 from retilid.classify.task import Task
 
 SMALL = {"height": 32, "width": 64, "batch_size": 16, "k": 8, "precision": "float32", "device": "cpu"}
-BRIEF = {"epochs": 1, "finetune_epochs": 1, "finetune_steps": 3}
+BRIEF = {"epochs": 1, "epoch_scans": 0, "finetune_epochs": 1, "finetune_steps": 3}
 CONFIG = retilid.preset("fast", weights="random", **SMALL | BRIEF)
 
 

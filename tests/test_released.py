@@ -85,7 +85,7 @@ def test_a_format_3_run_keeps_its_scans_though_more_files_are_now_read(run, own_
 def test_format_3_s_own_name_for_a_run_is_still_found(run, scans, quick, tmp_path, monkeypatch):
     named = SimpleNamespace(name="simulated", fingerprint="abc", labelling=None)
     assert (
-        format_3_name(named, saved_settings(retilid.preset("fast", frame=0)))
+        format_3_name(named, saved_settings(retilid.preset("fast", frame=0, epoch_scans=0)))
         == "simulated-simclr-regnety_002-bf55e242"
     )  # as released
     monkeypatch.chdir(tmp_path)

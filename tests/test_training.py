@@ -157,3 +157,11 @@ def test_a_gpu_that_cannot_run_is_passed_over(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert pick_device().type != "cuda"
+
+
+def test_a_small_set_is_repeated_within_an_epoch_and_never_within_a_batch(feed, quick, monkeypatch):
+    seen, forward = [], Pretraining.forward
+    monkeypatch.setattr(Pretraining, "forward", lambda *call: seen.append(call[2].tolist()) or forward(*call))
+    _, history = fit(feed, quick(epochs=1, epoch_scans=160))
+    assert len(history) == 1 and [len(set(batch)) for batch in seen] == [16] * 10
+    assert np.bincount(np.ravel(seen)).max() == 3  # two and a half passes

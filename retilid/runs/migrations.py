@@ -14,7 +14,8 @@ from retilid.errors import RetilidError
 FORMAT = 4
 # Format 3 read files of these suffixes, and DICOM files with none or with a number.
 READ_BY_FORMAT_3 = re.compile(r"(\.(jpe?g|png|bmp|tiff?|dcm|dicom|vol|e2e|\d+)|(^|/)[^./]*)$", re.IGNORECASE)
-SINCE_FORMAT_3 = {"frame": 0.0}  # new settings, with the values that do as format 3 did
+# New settings, with the values that do as format 3 did.
+SINCE_FORMAT_3 = {"frame": 0.0, "epoch_scans": 0}
 UNNAMED_BY_FORMAT_3 = [
     *SINCE_FORMAT_3.items(),
     ("lid_delay", 0),

@@ -52,6 +52,7 @@ class Objective(nn.Module):
 class Recipe:
     name: str
     epochs: int
+    epoch_scans: int = 0  # a smaller set is repeated within an epoch
     batch_size: int
     optimizer: str  # "adamw", "sgd" or "nesterov"
     lr: float
@@ -63,7 +64,7 @@ class Recipe:
 
     def steps_per_epoch(self, scans: int) -> int:
         """Batches are all one size, so an epoch leaves out a different remainder each time."""
-        return max(scans // self.batch_size, 1)
+        return max(max(scans, self.epoch_scans) // self.batch_size, 1)
 
     def rate(self, step: int, steps_per_epoch: int) -> float:
         """A linear warm-up, under a cosine that moves once an epoch, as CosineAnnealingLR in Table 2."""
@@ -102,7 +103,7 @@ def train(
         for epoch in range(len(progress.history), recipe.epochs):
             started = time.perf_counter() - progress.seconds
             shuffle = np.random.default_rng([recipe.seed, epoch])
-            order = shuffle.permutation(len(feed))[: steps * batch_size].reshape(steps, batch_size)
+            order = _batches(len(feed), steps, batch_size, shuffle)
             if progress.step == 0:
                 rng.manual_seed(int(shuffle.integers(2**32)))
             objective.observed = progress.observed
@@ -133,6 +134,13 @@ def train(
             if on_epoch:
                 on_epoch(progress.history)
     return progress.history
+
+
+def _batches(scans: int, steps: int, size: int, shuffle: np.random.Generator) -> np.ndarray:
+    """(steps, size) positions, from as many passes over the scans as that takes. No batch repeats a scan."""
+    per_pass = scans // size
+    passes = [shuffle.permutation(scans)[: per_pass * size] for _ in range(math.ceil(steps / per_pass))]
+    return np.concatenate(passes).reshape(-1, size)[:steps]
 
 
 def _kind_of_step(recipe: Recipe, device: torch.device) -> type[Step]:

@@ -74,6 +74,7 @@ def pretraining_recipe(config: Config) -> Recipe:
     return Recipe(
         name="Pre-training",
         epochs=config.epochs,
+        epoch_scans=config.epoch_scans,
         batch_size=config.batch_size,
         optimizer=config.optimizer,
         lr=config.lr,
