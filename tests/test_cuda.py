@@ -150,7 +150,7 @@ def test_a_cuda_graph_fine_tunes_as_plain_steps_do(scans):
         config = default_config(finetune_epochs=8, finetune_steps=0, finetune_lr=1e-5, cuda_graph=on)
         encoder = Pretraining(config).encoder
         feed = Feed(scans.images(config), np.arange(64), torch.device("cuda"))
-        tuned = train_classifier(encoder, feed, np.arange(64) % 3, config, balanced=True).encoder
+        tuned = train_classifier(encoder, feed, np.arange(64) % 3, config, balance=1).encoder
         changes.append(weights_of(tuned) - weights_of(encoder))
     assert_alike(*changes)
 

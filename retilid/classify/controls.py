@@ -86,5 +86,5 @@ def by_network(task: Task, protocol: Any, rows: np.ndarray, seed: int) -> np.nda
     config = replace(task.config, classifier=protocol, seed=seed)
     name = f"{protocol} with {len(rows)} labels, seed {seed}"
     labels = task.split.labels[rows]
-    fit = partial(task.train, name, rows, labels, config, balanced=False)  # the paper weights no class
+    fit = partial(task.train, name, rows, labels, config, balance=0)  # the paper weights no class
     return task.cached_result(name, lambda: infer(fit(), task.images, task.split.test, config)).argmax(1)

@@ -13,15 +13,17 @@ from retilid.methods.encoders import Classifier
 from retilid.training.supervised import finetune_recipe
 
 TEACHER_SHARE = 0.25  # of the steps, for the network that helps to guess
-GUESSES_A_LABEL = 3  # given labels are repeated until they make a quarter of what is trained on
+MOST_REPEATS = 12  # of a given label, on the way to as many given labels as guesses
+GUESS_BALANCE = 0.5  # weighting the classes evenly would magnify the wrong guesses of a rare one
 
 
 def fit_classifier(task: Task, name: str, rows: np.ndarray, config: Config) -> Classifier:
     """A classifier that learns from these rows alone, whether they have a label or not."""
     chosen, labels = examples(task, name, rows, config)
-    if will_guess(task, rows):
-        config = _share_of_steps(config, 1 - TEACHER_SHARE, task.split.labelled[rows].sum())
-    return task.train(name, chosen, labels, config)
+    if not will_guess(task, rows):
+        return task.train(name, chosen, labels, config)
+    config = _share_of_steps(config, 1 - TEACHER_SHARE, task.split.labelled[rows].sum())
+    return task.train(name, chosen, labels, config, GUESS_BALANCE)
 
 
 def will_guess(task: Task, rows: np.ndarray) -> bool:
@@ -48,7 +50,7 @@ def examples(task: Task, name: str, rows: np.ndarray, config: Config) -> tuple[n
     pool, teacher = np.concatenate([given, free]), f"guesses for {name}"
     labels = task.cached_result(teacher, partial(_guess, task, teacher, pool, config))
     guessed = np.flatnonzero(labels[len(given) :] >= 0) + len(given)
-    repeats = max(round(len(guessed) / GUESSES_A_LABEL / len(given)), 1)
+    repeats = np.clip(round(len(guessed) / len(given)), 1, MOST_REPEATS)
     chosen = np.concatenate([np.arange(len(given)).repeat(repeats), guessed])
     return pool[chosen], labels[chosen]
 

@@ -40,7 +40,7 @@ class Task:
     work: Path
 
     def train(
-        self, name: str, rows: np.ndarray, labels: np.ndarray, config: Config, balanced: bool = True
+        self, name: str, rows: np.ndarray, labels: np.ndarray, config: Config, balance: float = 1
     ) -> Classifier:
         """A classifier by the protocol and seed of `config`, which resumes any earlier one of this name."""
         if config.classifier == "probe":
@@ -49,7 +49,7 @@ class Task:
             classifier.head.load_state_dict({"weight": torch.tensor(weight), "bias": torch.tensor(bias)})
             return classifier
         feed = Feed(self.images, rows, pick_device(config.device))
-        return train_classifier(self.encoder, feed, labels, config, balanced, self._checkpoint(name))
+        return train_classifier(self.encoder, feed, labels, config, balance, self._checkpoint(name))
 
     def side_by_side[Result](self, jobs: list[Callable[[], Result]]) -> list[Result]:
         """The results of jobs that each train a classifier. On a CPU, several run at once."""

@@ -58,5 +58,5 @@ def clever_hans(run: Run) -> Hans:
     train, test = split.train, split.test
     feed = Feed(marked, train, pick_device(run.config.device))
     config = replace(run.config, classifier="finetune", finetune_epochs=1)
-    classifier = train_classifier(run.encoder, feed, split.labels[train], config, balanced=True)
+    classifier = train_classifier(run.encoder, feed, split.labels[train], config, balance=1)
     return Hans(run, classifier, labels[test], marked[test], clean[test])

@@ -25,20 +25,22 @@ LINEAR_POLICY = Policy(crop_scale=0.08)  # section 4.2.3, with RandomResizedCrop
 
 
 class Supervised(Objective):
-    """Cross-entropy on a copy of the encoder. `balanced` gives each class the same total weight."""
+    """Cross-entropy on a copy of the encoder. A `balance` of 1 gives each class the same total weight,
+    and one of 0 each scan.
+    """
 
     labels: Tensor
     class_weights: Tensor
 
     def __init__(
-        self, encoder: Encoder, labels: np.ndarray, config: Config, *, frozen: bool, balanced: bool
+        self, encoder: Encoder, labels: np.ndarray, config: Config, *, frozen: bool, balance: float
     ) -> None:
         super().__init__()
         counts = np.bincount(labels)
         self.classifier = Classifier(deepcopy(encoder).requires_grad_(not frozen), len(counts))
         self.config, self.frozen = config, frozen
         self.register_buffer("labels", torch.tensor(labels, dtype=torch.long))
-        weights = counts.mean() / counts if balanced else np.ones(len(counts))
+        weights = (counts.mean() / counts) ** balance
         self.register_buffer("class_weights", torch.tensor(weights, dtype=torch.float32))
 
     @property
@@ -96,12 +98,12 @@ def train_classifier(
     feed: Feed,
     labels: np.ndarray,
     config: Config,
-    balanced: bool,
+    balance: float,
     checkpoint: Path | None = None,
 ) -> Classifier:
     """Run `config.classifier`, "linear" or "finetune", on class numbers. `encoder` is left as it is."""
     frozen = config.classifier == "linear"
-    objective = Supervised(encoder, labels, config, frozen=frozen, balanced=balanced)
+    objective = Supervised(encoder, labels, config, frozen=frozen, balance=balance)
     recipe = linear_recipe(config) if frozen else finetune_recipe(config, len(feed))
     name = f"{recipe.name} ({checkpoint.stem})" if checkpoint else recipe.name
     train(objective, feed, replace(recipe, name=name), checkpoint)
