@@ -1,13 +1,17 @@
-"""Simulate a worse scanner: copies of real scans, cropped tightly, stretched, faded and speckled."""
+"""Simulate a worse scanner: copies of real scans, cropped tightly, stretched, faded and speckled.
 
+python benchmarks/degrade.py SCANS NEW_FOLDER
+"""
+
+import sys
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 from scipy import ndimage
 
+import retilid
 from retilid.data import retina
-from retilid.data.formats import read_scan
 
 
 def degrade(scan: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -26,8 +30,13 @@ def degrade(scan: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return (255 * (x + rng.normal(0, rng.uniform(0.02, 0.08), x.shape)).clip(0, 1)).astype(np.uint8)
 
 
-def degraded_copies(paths: list[Path], folder: Path) -> list[Path]:
-    rng, copies = np.random.default_rng(0), [folder / f"{number}.png" for number in range(len(paths))]
-    for path, copy in zip(paths, copies, strict=True):
-        Image.fromarray(degrade(read_scan(path, None), rng)).save(copy, compress_level=1)
-    return copies
+def main(source: str, target: str) -> None:
+    scans, rng = retilid.load_scans(source), np.random.default_rng(0)
+    Path(target).mkdir(parents=True)
+    for row, label in enumerate(scans.table["label"]):
+        (folder := Path(target, label)).mkdir(exist_ok=True)
+        Image.fromarray(degrade(scans.read(row), rng)).save(folder / f"{row}.png", compress_level=1)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

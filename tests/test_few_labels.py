@@ -197,6 +197,9 @@ def test_self_training_keeps_given_labels_and_spares_held_out_patients(own, tmp_
     assert (np.array(fitted.classes)[final[given.index]] == given["label"][final[given.index].index]).all()
     assert fitted.metrics["guessed_labels"] == final.index.nunique() - len(given) > 30
     assert set(split["split"][final.index]) == {"train"} and "guessed" in " ".join(summary.cautions(fitted))
+    trained_on = [own.scans().folder / file for file in split.query("split == 'train'")["file"]]
+    confidence = fitted.predict(trained_on).filter(like="p_").max(axis=1).mean()
+    assert confidence == pytest.approx(fitted.metrics["expected_accuracy"], abs=0.01)
     seen = [set(split["patient"][taught[f"fold {fold}"].index]) for fold in (1, 2, 3)]
     assert not set.intersection(*seen) and all(seen)
 

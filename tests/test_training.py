@@ -103,7 +103,7 @@ def test_a_step_never_reads_a_value_back(quick, settings):
     scans, positions = torch.randint(256, (16, 55, 128), dtype=torch.uint8), torch.arange(16)
     pretraining = Pretraining(config)
     pretraining.clock = loop.Clock(2)  # LFR's first step chooses its targets
-    supervised = Supervised(pretraining.encoder, np.arange(16) % 2, config, frozen=False, balanced=True)
+    supervised = Supervised(pretraining.encoder, np.arange(16) % 2, config, frozen=False, balance=1)
     with Operations():
         for objective in (pretraining, pretraining, supervised):
             terms = objective(scans, positions, torch.Generator())
@@ -116,7 +116,7 @@ def test_a_step_never_reads_a_value_back(quick, settings):
 def test_only_fine_tuning_moves_the_encoder_and_only_its_copy(feed, quick, protocol):
     encoder = Pretraining(config := quick(linear_epochs=2, classifier=protocol)).encoder
     before = {name: value.clone() for name, value in encoder.state_dict().items()}
-    classifier = train_classifier(encoder, feed, np.arange(72) // 18, config, balanced=False)
+    classifier = train_classifier(encoder, feed, np.arange(72) // 18, config, balance=0)
     torch.testing.assert_close(encoder.state_dict(), before, rtol=0, atol=0, check_stride=False)
     same = [torch.equal(value, before[name]) for name, value in classifier.encoder.state_dict().items()]
     assert set(same) == {protocol == "linear"} and classifier.head.weight.any()
