@@ -11,7 +11,7 @@ import typer
 
 from retilid.config import PAPER_SEEDS, PRESETS, Config, adapt, default_preset, preset, typed
 from retilid.errors import RetilidError, explained
-from retilid.startup import speed_up_imports
+from retilid.startup import do_without, speed_up_imports
 from retilid.studies.grids import BRIEF, STUDIES, tables_of
 
 if TYPE_CHECKING:
@@ -304,6 +304,8 @@ def lab(
 def main() -> None:
     warnings.filterwarnings("ignore", module="PIL|pydicom|openpyxl")  # what matters becomes an error
     speed_up_imports()
+    if sys.argv[1:2] == ["predict"]:
+        do_without("triton")  # torch's compiler, which no prediction uses
     try:
         app()
     except SystemExit as stop:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -18,13 +18,15 @@ from torch import nn
 
 from retilid import __version__
 from retilid.analysis.familiarity import Familiar
-from retilid.classify.delivery import Delivery
 from retilid.data.scans import digest
 from retilid.data.splits import TEXT, Split
 from retilid.errors import RetilidError
 from retilid.files import read_csv, remove, remove_partials, write_array, write_csv, write_json
 from retilid.runs import migrations
 from retilid.training.checkpoints import History, save_tensors
+
+if TYPE_CHECKING:  # it brings scikit-learn, which predicting can do without
+    from retilid.classify.delivery import Delivery
 
 CONFIG, SPLIT, HISTORY, METRICS = "config.json", "split.csv", "history.csv", "metrics.json"
 ENCODER, CLASSIFIER, FAMILIAR = "encoder.safetensors", "classifier.safetensors", "familiar.safetensors"
