@@ -19,14 +19,14 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from retilid.architectures import IMAGENET_TAGS
-from retilid.augment import Policy, random_views
+from retilid.augment import random_views
 from retilid.config import Config
 from retilid.devices import has_bfloat16, pick_device
+from retilid.training.supervised import FINETUNE_POLICIES
 
 SHAPE = (128, 256)  # of a view
 DEVICE = pick_device()
 MEAN, STD = (torch.tensor(x)[:, None, None] for x in (IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD))
-VIEWS = Policy(crop_scale=0.7, rotation=5, jitter=0.4, noise=0.06)
 
 
 def _read(paths: Sequence[Path], shape: tuple[int, int]) -> Tensor:
@@ -68,7 +68,7 @@ def fine_tuned(paths: Sequence[Path], labels: np.ndarray, seed: int) -> nn.Modul
     order = torch.cat([torch.randperm(len(paths)) for _ in range(32 * steps // len(paths) + 1)])
     for step, rows in enumerate(order.to(DEVICE).split(32)[:steps]):
         optimizer.param_groups[0]["lr"] = _rate(3e-4, step / steps)
-        views = _in_colour(random_views(scans[rows], SHAPE, VIEWS, rng))
+        views = _in_colour(random_views(scans[rows], SHAPE, FINETUNE_POLICIES["oct"], rng))
         with _mixed():
             logits = model(views)
         F.cross_entropy(logits.float(), targets[rows], weights).backward()

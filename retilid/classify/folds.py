@@ -34,7 +34,8 @@ def familiar_region(task: Task, classifier: Classifier, rows: np.ndarray) -> Fam
 
 def cross_validate(task: Task, meanwhile: Callable[[], Classifier]) -> tuple[HeldOut, Classifier]:
     """What the folds find, and the classifier that `meanwhile` trains beside them."""
-    split, folds = task.split, _needed_folds(task.split)
+    split = task.split
+    folds, complete = _needed_folds(split)
     jobs: list[Callable[[], Any]] = [meanwhile]
     for name, (kept, held_out) in folds.items():
         jobs.append(partial(task.cached_result, name, partial(_try_fold, task, name, kept, held_out)))
@@ -42,20 +43,24 @@ def cross_validate(task: Task, meanwhile: Callable[[], Classifier]) -> tuple[Hel
 
     rows = np.concatenate([np.empty(0, int), *(held_out for _, held_out in folds.values())])
     found = np.concatenate([np.empty((0, len(split.classes) + 1)), *outputs])
-    labelled, logits, complete = split.labelled[rows], found[:, :-1], len(folds) == len(split.folds())
+    labelled, logits = split.labelled[rows], found[:, :-1]
     return HeldOut(rows[labelled], logits[labelled], logits[~labelled], found[:, -1], complete), classifier
 
 
-def _needed_folds(split: Split) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """The kept and held-out rows of enough folds to calibrate on. Without a test set, all are needed."""
-    folds, count = {}, 0
+def _needed_folds(split: Split) -> tuple[dict[str, tuple[np.ndarray, np.ndarray]], bool]:
+    """The kept and held-out rows of enough folds to calibrate on, and whether that is all of them.
+
+    Without a test set, all are needed.
+    """
+    folds: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+    count = 0
     for fold, (kept, held_out) in split.folds().items():
         if count >= ENOUGH and len(split.test):
-            break
+            return folds, False
         labelled = split.labelled[held_out]
         folds[f"fold {fold + 1}"] = kept, np.concatenate([held_out[labelled], sample(held_out[~labelled])])
         count += labelled.sum()
-    return folds
+    return folds, True
 
 
 def _try_fold(task: Task, name: str, kept: np.ndarray, held_out: np.ndarray) -> np.ndarray:

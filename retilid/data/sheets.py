@@ -166,7 +166,7 @@ def write_labels(table: Table, labels: dict[int, str]) -> None:
         if not table.sheet.is_legible(label):
             raise RetilidError(f"{table.path} cannot hold {label!r}. Save it as CSV UTF-8.")
         grid[number] = grid[number] + [""] * (place + 1 - len(grid[number]))
-        grid[number][place] = re.sub(FORMULA, r"'\1", label)
+        grid[number][place] = _as_text(label)
     _write_rows(table, list(grid.values()))
 
 
@@ -176,17 +176,23 @@ def put_after(table: Table, number: int, row: int | dict[str, str]) -> None:
     if isinstance(row, dict):
         cells = [""] * len(table.header)
         for column, text in row.items():
-            if text and not (column in table.columns and table.sheet.is_legible(text)):
+            if not text:
+                continue
+            if column not in table.columns or not table.sheet.is_legible(text):
                 raise RetilidError(
                     f"{table.path} cannot hold {text!r}. Save it as CSV UTF-8, with a {column} column."
                 )
-            if text:
-                cells[table.columns[column]] = re.sub(FORMULA, r"'\1", text)
+            cells[table.columns[column]] = _as_text(text)
     else:
         cells = grid.pop(row)
     rows = list(grid.values())
     rows.insert(list(grid).index(number) + 1, cells)
     _write_rows(table, rows)
+
+
+def _as_text(cell: str) -> str:
+    """So that a spreadsheet does not run it."""
+    return re.sub(FORMULA, r"'\1", cell)
 
 
 def _write_rows(table: Table, rows: list[list[str]]) -> None:
